@@ -7,6 +7,7 @@ import timeit
 import numpy as np
 
 import fusel
+from fusel.backends.cpu.backend import CpuBackend
 from fusel.compiler.compilation import Compilation
 from fusel.native.backend import Library, emit_object
 from fusel.native.target import host_target
@@ -60,7 +61,7 @@ def _total(thunk: Thunk, field: str) -> int:
 
 def floor_seconds(text: str, peak: float) -> float:
     module = fusel.parse(text)
-    thunks = Compilation(module, host_target()).thunks.thunks
+    thunks = Compilation(module, CpuBackend()).thunks.thunks
     arguments = sum(parameter.shape.byte_size for parameter in module.entry.parameters)
     streaming = streaming_seconds(
         min(arguments, _total(thunks, "bytes_moved")) + module.entry.root.shape.byte_size

@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 
 import fusel
 
-TESTS = Path(__file__).parents[1] / "tests" / "cuda"
+TESTS = Path(__file__).parents[1] / "tests" / "backends" / "cuda"
 COLUMNS = ("Workload", "XLA (ms)", "fusel (ms)", "XLA compile (ms)", "fusel compile (ms)", "Run ratio")
 
 

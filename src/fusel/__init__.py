@@ -22,12 +22,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fusel.api import compile, evaluate, export, jit, load_executable
-    from fusel.module_group import ModuleGroup
+    from fusel.api import ModuleGroup, compile, evaluate, export, jit, load_executable
     from fusel.reading import load, parse
 else:
     _HOMES = {
-        "ModuleGroup": "module_group",
+        "ModuleGroup": "api",
         "compile": "api",
         "evaluate": "api",
         "export": "api",

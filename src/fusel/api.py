@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from fusel.distributed.group import Group
+from fusel.distributed.partition import AUTOMATIC_NOTICE, is_sharded, manual_partitions, may_be_sharded
 from fusel.errors import ArgumentError, UnsupportedError
-from fusel.groups.partition import AUTOMATIC_NOTICE, is_sharded, manual_partitions, may_be_sharded
 from fusel.hlo.module import Module
 from fusel.reading import parse
 
@@ -27,14 +28,23 @@ def _as_module(program: Module | str | bytes) -> Module:
     return program if isinstance(program, Module) else parse(program)
 
 
+class ModuleGroup(Group):
+    """Module `i` runs on device `i`. With `replicas`, there are that many copies of the whole group."""
+
+    def __init__(self, modules: Iterable[Module | str | bytes], replicas: int | None = None) -> None:
+        if isinstance(modules, str | bytes) or not isinstance(modules, Iterable):
+            raise ArgumentError(f"a group takes a list of modules, not {type(modules).__name__}")
+        super().__init__(map(_as_module, modules), replicas)
+
+
 def evaluate(module: Module | str | bytes, *arrays: Any) -> Any:
     """Run a program in the reference interpreter. The result is an array, or tuples nested as the root is."""
     from fusel.hlo import interpreter
 
     source = _as_module(module)
     if manual_partitions(source) > 1:
-        from fusel.groups.plan import GroupPlan
-        from fusel.groups.reference import evaluate_group
+        from fusel.distributed.plan import GroupPlan
+        from fusel.distributed.reference import evaluate_group
 
         return evaluate_group(GroupPlan([source]), [arrays])[0]
     return interpreter.evaluate(source, *arrays)
@@ -48,9 +58,9 @@ def compile(module: Module | str | bytes, device: str = "cpu", threads: int | No
         return compile_text(module, functools.partial(parse, module), device=device, threads=threads)
     source = _as_module(module)
     if device == "cpu" and manual_partitions(source) > 1:
-        from fusel.compiler.groups.program import PartitionedProgram
+        from fusel.distributed.program import compile_partitioned
 
-        return PartitionedProgram(source, threads)
+        return compile_partitioned(source, threads)
     program = compile_module(source, device=device, threads=threads)
     if is_sharded(source):
         warnings.warn(AUTOMATIC_NOTICE, stacklevel=2)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from fusel.compiler.container import MAGIC
+from fusel.compiler.store.container import MAGIC
 from fusel.errors import ArgumentError, ParseError
 from fusel.hlo import limits
 from fusel.hlo.module import Module

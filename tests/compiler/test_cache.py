@@ -14,11 +14,12 @@ import pytest
 
 import fusel
 from fusel import api
-from fusel.compiler import cache, driver, image_sections
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import host_cpu
 from fusel.compiler.compilation import Compilation
-from fusel.compiler.digest import digest_module
+from fusel.compiler.store import cache, image_sections
+from fusel.compiler.store.digest import digest_module
 from fusel.hlo.attributes import Literal
-from fusel.native.target import host_target
 from fusel.runtime.lowlevel.library import native_runtime
 
 X = np.float32([1, 2])
@@ -44,7 +45,12 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     done, image = [], Compilation.image
-    monkeypatch.setattr(Compilation, "image", lambda self: done.append(self) or image(self))
+
+    def counted(self, is_stepped=False):
+        done.extend([] if is_stepped else [self])
+        return image(self, is_stepped=is_stepped)
+
+    monkeypatch.setattr(Compilation, "image", counted)
     return done
 
 
@@ -115,7 +121,7 @@ def test_a_hit_can_be_profiled_and_saved(compiles, read, tmp_path):
 def test_changing_a_module_afterwards_changes_nothing(tmp_path):
     module = fusel.parse("ENTRY e { x = f32[999] parameter(0)  ROOT r = f32[999] add(x, x) }")
     values = np.arange(999, dtype=np.float32)
-    constant = fusel.hlo.builder.Builder(module.entry).constant(values)
+    constant = fusel.hlo.build.builder.Builder(module.entry).constant(values)
     constant.attrs = Literal(values)
     module.entry.root.set_operands([module.entry.parameters[0], constant])
     program, zeros, expected = fusel.compile(module), np.zeros_like(values), values.tolist()
@@ -128,11 +134,12 @@ def test_changing_a_module_afterwards_changes_nothing(tmp_path):
 
 def test_another_cpu_or_compiler_misses(compiles, monkeypatch):
     fusel.compile(adding(5))
-    monkeypatch.setattr(driver, "host_target", lambda: replace(host_target(), cpu="generic"))
-    fusel.compile(adding(5))
+    for change in ({"cpu": "generic"}, {"cache_bytes": (1 << 10, 1 << 20, 1 << 21)}, {"task_cycles": 1}):
+        monkeypatch.setattr(CpuBackend, "machine", lambda _, change=change: replace(host_cpu(), **change))
+        fusel.compile(adding(5))
     monkeypatch.setattr(image_sections, "compiler_identity", lambda: "the next release")
     fusel.compile(adding(5))
-    assert len(compiles) == 3
+    assert len(compiles) == 5
 
 
 def test_the_compilers_identity_follows_its_source(tmp_path):
@@ -246,7 +253,7 @@ def test_concurrent_writers_leave_one_good_entry(folder, compiles):
 def test_a_killed_writer_leaves_no_entry_and_its_litter_is_cleared(folder):
     code = f"""if True:
         import os, fusel
-        from fusel.compiler import image_sections
+        from fusel.compiler.store import image_sections
         image_sections.compiler_identity = lambda: "the compiler under test"
         os.replace = lambda *_: os.kill(os.getpid(), 9)
         fusel.compile({adding(5)!r})"""
@@ -261,7 +268,7 @@ def test_a_killed_writer_leaves_no_entry_and_its_litter_is_cleared(folder):
 def test_a_second_process_compiles_nothing_not_even_the_runtime():
     code = f"""if True:
         import sys, numpy as np, fusel
-        from fusel.compiler import image_sections
+        from fusel.compiler.store import image_sections
         from fusel.native import backend
         image_sections.compiler_identity = lambda: "the compiler under test"
         if sys.argv[1] == "second":

@@ -14,13 +14,15 @@ from support.exports import STRICT_C, global_symbols, needs_gcc, needs_qemu, run
 from support.images import run_python
 
 import fusel
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import CPUS, choose_cpu
 from fusel.cli import main
 from fusel.compiler.compilation import Compilation
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.arguments import flatten
 from fusel.hlo.tolerance import mismatch
 from fusel.native.backend import emit_assembly
-from fusel.native.target import CPUS, choose_target, host_target
+from fusel.native.target import host_target
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = [RANDOM.standard_normal(dims, np.float32) / 16 for dims in [(784, 128), (128, 64), (64, 10)]]
@@ -142,15 +144,19 @@ def test_an_object_for_this_process_needs_only_allowed_symbols():
     ],
 )
 def test_a_product_uses_the_widest_vectors_of_its_target(triple, cpu, instruction):
-    target = choose_target(triple, cpu)
-    code = Compilation(fusel.jit(lambda x: x.T @ x).lower(BATCH), target).linked_code()
+    target = choose_cpu(triple, cpu)
+    code = Compilation(fusel.jit(lambda x: x.T @ x).lower(BATCH), CpuBackend(), target).code()
     assert re.search(instruction, emit_assembly(code.unit.text(), target))
 
 
 def test_llvm_knows_every_cpu_that_is_offered(capfd):
     for architecture, names in CPUS.items():
         for name in names:
-            assert Compilation(fusel.parse(DOUBLE), choose_target(architecture, name)).image().object_code
+            assert (
+                Compilation(fusel.parse(DOUBLE), CpuBackend(), choose_cpu(architecture, name))
+                .image()
+                .object_code
+            )
     assert capfd.readouterr().err == ""
 
 

@@ -41,7 +41,7 @@ def test_a_seed_decides_the_program_and_its_arguments():
 def test_a_wrong_sign_of_zero_is_a_fault(monkeypatch):
     assert find_fault(NEGATION) is None
     wrong = parse_hlo(NEGATION.text.replace("negate", "abs"))
-    monkeypatch.setattr(check, "Compilation", lambda _, target, verify: Compilation(wrong, target))
+    monkeypatch.setattr(check, "Compilation", lambda _, *rest, verify: Compilation(wrong, *rest))
     assert find_fault(NEGATION).kind == "the passes change the result"
 
 

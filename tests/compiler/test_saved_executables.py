@@ -11,12 +11,14 @@ import pytest
 from support.images import run_python
 
 import fusel
-from fusel.compiler import driver, image_sections
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import host_cpu
+from fusel.compiler import driver
 from fusel.compiler.compilation import Compilation
-from fusel.compiler.container import write_container
+from fusel.compiler.store import image_sections
+from fusel.compiler.store.container import write_container
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo.arguments import flatten
-from fusel.native.target import host_target
 
 # Written by fusel 0.1.0. Never write it again: it proves that old files still open.
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.fusel"
@@ -55,7 +57,7 @@ def test_loading_neither_parses_nor_compiles(saved, monkeypatch):
 def test_an_object_emitted_in_one_process_runs_in_another(saved):
     printed = run_python(f"""
         import fusel
-        from fusel.compiler import image_sections
+        from fusel.compiler.store import image_sections
         image_sections.compiler_identity = lambda: "the compiler under test"
         program = fusel.load_executable({str(saved)!r})
         print(program((203, None))[0], "fusel.compiler.compilation" in sys.modules)
@@ -75,7 +77,7 @@ def test_a_loaded_program_can_be_profiled_and_saved_again(saved):
 @pytest.mark.parametrize(
     "change",
     [
-        (driver, "host_target", lambda: replace(host_target(), cpu="generic")),
+        (CpuBackend, "machine", lambda _: replace(host_cpu(), cpu="generic")),
         (image_sections, "compiler_identity", lambda: "the next release"),
         (image_sections, "compiler_identity", lambda: None),
     ],

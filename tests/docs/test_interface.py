@@ -43,7 +43,7 @@ def test_the_functions_have_the_listed_parameters():
 def test_a_group_has_exactly_the_listed_methods():
     group = fusel.ModuleGroup(["x = f32[] parameter(0)"])
     _, *methods = listed(ROOT / "docs" / "distributed.md", "Python")
-    assert {call.partition("(")[0] for call in methods} == {n for n in vars(type(group)) if n[0] != "_"}
+    assert {call.partition("(")[0] for call in methods} == {n for n in dir(type(group)) if n[0] != "_"}
     for call in methods:
         assert_offers(group, call)
 

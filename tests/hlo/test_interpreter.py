@@ -3,7 +3,7 @@ import pytest
 
 from fusel.errors import UnsupportedError
 from fusel.hlo import ops
-from fusel.hlo.builder import build_computation
+from fusel.hlo.build.builder import build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.module import Module

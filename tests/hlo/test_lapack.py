@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from fusel.codegen.cpu.routines import routine_for
+from fusel.backends.cpu.routines.table import routine_for
 from fusel.errors import FuselError
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.text.parser import parse_hlo

@@ -6,7 +6,7 @@ import pytest
 from fusel.errors import VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DTYPES_BY_TEXT, DType
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Computation

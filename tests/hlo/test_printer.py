@@ -7,7 +7,7 @@ from support.hlo_samples import EVERY_SYNTAX
 
 import fusel
 from fusel.hlo import ops
-from fusel.hlo.builder import build_computation
+from fusel.hlo.build.builder import build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Module
 

@@ -4,12 +4,12 @@ from support.passes import check_pass, find, opcodes, parse, run_pass
 from fusel.analysis.trip_count import trip_count
 from fusel.errors import LimitError
 from fusel.hlo import ops
-from fusel.hlo.builder import build_computation
+from fusel.hlo.build.builder import build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Module
 from fusel.hlo.shape import Shape
 from fusel.hlo.verifier import verify
-from fusel.passes.pipeline import BrokenPassError, Pipeline, until_stable
+from fusel.passes.pipeline import BrokenPassError, Pipeline
 from fusel.passes.simplify import PREPARE, SIMPLIFY
 
 OPTIMIZE = Pipeline(PREPARE, SIMPLIFY)
@@ -220,9 +220,9 @@ def test_the_runner_names_the_pass_that_broke_the_module():
         Pipeline(PREPARE, misshape).run(parse(loop(STEP)), verify=True)
 
 
-def test_until_stable_stops_when_no_pass_has_work():
+def test_the_simplifier_leaves_nothing_for_a_second_run():
     seen = []
-    until_stable(SIMPLIFY).run(
+    Pipeline(SIMPLIFY, SIMPLIFY).run(
         parse(loop(STEP, bound=1)), observe=lambda name, _, changed: seen.append((name, changed))
     )
     assert seen == [("simplify", True), ("simplify", False)]

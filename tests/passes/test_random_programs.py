@@ -9,7 +9,7 @@ from support.passes import run_pass
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Module
 from fusel.hlo.shape import Shape, TupleShape

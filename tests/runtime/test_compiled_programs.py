@@ -95,7 +95,7 @@ def test_stepped_and_linked_execution_give_the_same_bits(text):
     program, arguments = fusel.compile(module, threads=3), arguments_for(module)
     expected = bits(program(*arguments))
     assert bits(program.stepped(*arguments)) == expected
-    assert bits(SteppedExecutable(program.stepped_image, threads=1, max_streams=1)(*arguments)) == expected
+    assert bits(SteppedExecutable(program.stepped.image, threads=1, max_streams=1)(*arguments)) == expected
     assert bits(program.profile(*arguments).result) == expected
     with fusel.runtime.Executor("host") as executor:
         assert bits(program.enqueue(executor.create_stream(), *arguments).result()) == expected

@@ -17,7 +17,6 @@ from fusel.errors import ExecutionError, VerifyError
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Metadata
 from fusel.hlo.shape import Shape
-from fusel.native.target import host_target
 from fusel.report.profile import print_profile
 from fusel.runtime import Executor
 from fusel.runtime.image import SteppedImage
@@ -382,7 +381,7 @@ def test_a_stepped_callbacks_exception_reaches_the_caller_and_the_next_call_work
     small = BufferSlice(Space.SMALL, 0, 0, 4)
     thunks = sequence(HostCallThunk(0, (argument,), (small,)), CopyThunk(small, result))
     signature = interface([f32()], f32(), host_calls=(HostCall(0, (f32(),), (f32(),)),))
-    image = SteppedImage(host_target(), b"", signature, thunks, (), (4,))
+    image = SteppedImage(b"", signature, thunks, (), (4,))
     run = SteppedExecutable(image, callbacks=[lambda x: [np.float32(1 / int(x))]])
     with pytest.raises(ZeroDivisionError):
         run(0.0)

@@ -12,8 +12,9 @@ from support.gates import PATIENCE, Gate, fail
 from support.images import add_image, run_python
 
 from fusel.errors import ArgumentError, ExecutionError, FuselError
-from fusel.runtime import Executor, platforms, tracing
+from fusel.runtime import Executor, tracing
 from fusel.runtime.executable import Executable
+from fusel.runtime.executor import DeviceExecutor
 from fusel.runtime.host import HostDevice
 
 
@@ -29,10 +30,11 @@ def stream(executor):
 
 
 @pytest.fixture
-def other_platform(monkeypatch):
-    monkeypatch.setattr(platforms, "_PLATFORMS", dict(platforms._PLATFORMS))
-    platforms.register_platform("other", lambda ordinal: HostDevice())
-    return Executor("other")
+def other_platform():
+    class OtherDevice(HostDevice):
+        platform = "other"
+
+    return DeviceExecutor(OtherDevice())
 
 
 def upload(stream, array):
@@ -47,12 +49,9 @@ def download(stream, memory):
     return array
 
 
-def test_platforms_are_looked_up_by_name(other_platform):
-    assert other_platform.create_stream().ok
-    with pytest.raises(ArgumentError, match="unknown platform 'tpu'; the platforms are host, cuda, other"):
+def test_platforms_are_looked_up_by_name():
+    with pytest.raises(ArgumentError, match="unknown platform 'tpu'; the platforms are host, cuda"):
         Executor("tpu")
-    with pytest.raises(ArgumentError, match="already registered"):
-        platforms.register_platform("host", None)
 
 
 def test_s1_a_stream_is_ready_when_made_or_making_it_raises(executor):

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 import fusel
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import host_cpu
 from fusel.compiler.compilation import Compilation
 from fusel.hlo.tolerance import mismatch
-from fusel.native.target import host_target
 from fusel.runtime.executable import Executable
 from fusel.runtime.thunks import CopyThunk, KernelThunk, WhileThunk
 
@@ -25,11 +26,11 @@ def whole(*shape, seed=0):
 class Compiled:
     def __init__(self, program, *arguments, vector_bytes=None):
         text = program if isinstance(program, str) else jax.jit(program).lower(*arguments).as_text()
-        target = host_target()
+        target = host_cpu()
         if vector_bytes:
             target = dataclasses.replace(target, vector_bytes=vector_bytes)
         self.module, self.arguments = fusel.parse(text), jax.tree.leaves(arguments)
-        self.compilation = Compilation(self.module, target, verify=True)
+        self.compilation = Compilation(self.module, CpuBackend(), target, verify=True)
         self.image = self.compilation.image()
 
     def run(self, threads=2):

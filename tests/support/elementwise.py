@@ -5,12 +5,12 @@ import math
 import numpy as np
 from support.native import compile_function
 
-from fusel.codegen.elements import element_constant, from_storage, storage_type, to_storage
-from fusel.codegen.elementwise import emit_elementwise
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation
 from fusel.hlo.shape import Shape
+from fusel.loops.elements import element_constant, from_storage, storage_type, to_storage
+from fusel.loops.elementwise import emit_elementwise
 from fusel.native.types import S64
 
 

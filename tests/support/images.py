@@ -36,7 +36,7 @@ def make_image(write, parameters, result, **fields):
     f = unit.define(ENTRY_NAME, ENTRY_PARAMETERS, S32, is_exported=True)
     write(f, *f.parameters)
     f.ret(int(Status.OK))
-    return Image(unit.target, emit_object(unit.text(), unit.target), interface(parameters, result, **fields))
+    return Image(emit_object(unit.text(), unit.target), interface(parameters, result, **fields))
 
 
 def pointer_list(f, *pointers):

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusel.codegen.kernel import Frame
 from fusel.hlo.text.parser import parse_hlo
+from fusel.loops.kernel import Frame
 from fusel.native.abi import ALIGNMENT, KERNEL_PARAMETERS, Context
 from fusel.native.backend import Library, emit_object
 from fusel.native.target import host_target

@@ -11,7 +11,7 @@ from support.tensorflow_ops.faults import FAULTS
 from support.tensorflow_ops.lowering import module_of, node_of, results_of
 
 from fusel.errors import FuselError
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.module import Computation

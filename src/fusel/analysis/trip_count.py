@@ -3,6 +3,7 @@
 The answers are exact. They are found where the loop's operand and its body's root are tuple instructions.
 """
 
+import json
 from dataclasses import dataclass
 
 from fusel.analysis.constants import number_of
@@ -111,3 +112,8 @@ def _count(start: int, step: int, direction: Direction, bound: int) -> int | Non
         case Direction.NE:
             trips, rest = divmod(bound - start, step)
             return trips if trips >= 0 and not rest else None
+
+
+def noted_trip_count(loop: Instruction) -> int | None:
+    """How often the body runs, where the condition need not run to tell."""
+    return int(json.loads(loop.attrs.backend_config)["known_trip_count"]["n"]) if loop.attrs else None

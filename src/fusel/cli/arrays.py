@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from fusel.compiler.files import writing
+from fusel.compiler.store.files import writing
 from fusel.errors import ArgumentError
 from fusel.hlo.arguments import nest
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.definition import Value
 from fusel.hlo.shape import Shape
-from fusel.runtime.machine import require_memory
+from fusel.runtime.resources import require_memory
 
 Named = tuple[str, Array]  # The name is the key in a .npz file, and empty for a .npy file.
 

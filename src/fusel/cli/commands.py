@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fusel.backends.table import BACKENDS
 from fusel.errors import ArgumentError, ExecutionError, FuselError
 from fusel.hlo.text.source import printable
 
@@ -112,7 +113,11 @@ def main() -> None:
 @click.option("--profile", is_flag=True, help="Show the time, GFLOP/s and GB/s of each instruction.")
 @click.option("--trace", type=click.Path(), help="Save a timeline of the run in this file, for Perfetto.")
 @click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True, help="Where to run."
+    "--device",
+    type=click.Choice([backend.device for backend in BACKENDS]),
+    default="cpu",
+    show_default=True,
+    help="Where to run.",
 )
 @_replicas_option
 @click.option("--mpi", is_flag=True, help="Run each device as one rank of this MPI job, not as a thread.")
@@ -146,8 +151,8 @@ def run(
 
     from fusel.cli import arrays, groups
     from fusel.compiler.driver import compile_module
-    from fusel.groups.plan import GroupPlan
-    from fusel.groups.reference import evaluate_group
+    from fusel.distributed.plan import GroupPlan
+    from fusel.distributed.reference import evaluate_group
     from fusel.hlo.interpreter import evaluate
     from fusel.hlo.ops.definition import flatten
     from fusel.hlo.tolerance import mismatch
@@ -176,7 +181,7 @@ def run(
         elif profile or trace is not None:
             raise ArgumentError("--profile and --trace are for a program on one device")
         else:
-            from fusel.compiler.groups.program import GroupProgram
+            from fusel.distributed.program import GroupProgram
 
             results = GroupProgram(plan).run(arguments, mpi=mpi)
     if not ranks.is_first:
@@ -216,7 +221,7 @@ def _require_repeatable(modules: Sequence[Module]) -> None:
 
 
 def _report(timings: Profile, has_table: bool, trace_path: str | None) -> None:
-    from fusel.compiler.files import writing
+    from fusel.compiler.store.files import writing
     from fusel.report.profile import print_profile
 
     if has_table:
@@ -233,8 +238,8 @@ def _report(timings: Profile, has_table: bool, trace_path: str | None) -> None:
 @_shape_option
 def verify(files: tuple[str, ...], as_json: bool, replicas: int | None, shapes: list[Dims]) -> None:
     """Check the types of a program or a group, its channels, and that it cannot deadlock."""
-    from fusel.groups.deadlock import DeadlockError
-    from fusel.groups.plan import GroupPlan
+    from fusel.distributed.deadlock import DeadlockError
+    from fusel.distributed.plan import GroupPlan
 
     try:
         plan = GroupPlan([_read(file, shapes) for file in files], replicas)
@@ -258,7 +263,9 @@ def verify(files: tuple[str, ...], as_json: bool, replicas: int | None, shapes: 
 @_file_argument
 @click.option(
     "--stage",
-    type=click.Choice(["hlo", "optimized", "thunks", "llvm", "asm", "ptx"]),
+    type=click.Choice(
+        ["hlo", "optimized", "thunks", *(stage for backend in BACKENDS for stage in backend.listings)]
+    ),
     default="hlo",
     show_default=True,
     help="How far to compile.",
@@ -270,7 +277,7 @@ def dump(file: str, stage: str, shapes: list[Dims]) -> None:
     if stage == "hlo":
         text = str(module)
     else:
-        from fusel.compiler.driver import dump_stage
+        from fusel.report.stages import dump_stage
 
         text = dump_stage(module, stage)
     click.echo(printable(text.rstrip("\n")))

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 
 from fusel.cli import arrays
+from fusel.distributed.plan import GroupPlan
+from fusel.distributed.running.job import current_job
 from fusel.errors import ArgumentError, FuselError
-from fusel.groups.plan import GroupPlan
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.definition import Value
-from fusel.runtime.group.job import current_job
 
 _DEVICE_KEY = re.compile(r"device([0-9]{1,9})_(.+)")
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import click
 
 from fusel.cli.arrays import random_arguments
-from fusel.compiler.files import writing
-from fusel.groups.deadlock import DeadlockError
-from fusel.groups.plan import GroupPlan
+from fusel.compiler.store.files import writing
+from fusel.distributed.deadlock import DeadlockError
+from fusel.distributed.plan import GroupPlan
 from fusel.hlo.module import Module
 from fusel.hlo.text.source import printable
 from fusel.report.group_page import group_page

@@ -1,1 +1,1 @@
-"""The driver: pipelines, scheduling, buffer assignment, thunk emission and linking."""
+"""One compilation and one program for every backend, and export."""

@@ -1,30 +1,30 @@
-"""Gets a program for this machine, from a file, the cache or the compiler; or shows one stage of compiling.
+"""Gets a program for this machine, from a file, the cache or the compiler.
 
 The passes and the code generator are imported only when there is something to compile.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from fusel.compiler.cache import cached_image
-from fusel.compiler.container import read_container
-from fusel.compiler.digest import digest_module, digest_text
-from fusel.compiler.files import checked_path
-from fusel.compiler.image_sections import decode_image
-from fusel.compiler.program import Program
+from fusel.backends.protocol import AnyImage
+from fusel.backends.table import find_backend
+from fusel.compiler.program import Program, Request
+from fusel.compiler.store.cache import cached_image, emit_cached_object
+from fusel.compiler.store.container import read_container
+from fusel.compiler.store.digest import digest_module, digest_text
+from fusel.compiler.store.files import checked_path
+from fusel.compiler.store.image_sections import decode_image
 from fusel.errors import ArgumentError, FuselError, ParseError
 from fusel.hlo.attributes import Literal
 from fusel.hlo.module import Module
 from fusel.hlo.text.parser import parse_hlo
-from fusel.native.backend import emit_assembly
-from fusel.native.target import host_target
-from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
-from fusel.runtime.machine import choose_threads
-from fusel.runtime.thunks import ConditionalThunk, SequentialThunk, Thunk, WhileThunk
+from fusel.runtime.lowlevel.library import native_runtime
+from fusel.runtime.resources import choose_threads
 
-__all__ = ["Program", "compile_module", "compile_text", "dump_stage", "load_executable"]
+__all__ = ["Program", "compile_module", "compile_text", "load_executable"]
 
 
 def compile_module(
@@ -61,14 +61,10 @@ def load_executable(path: str | os.PathLike[str], threads: int | None = None) ->
     def parse() -> Module:
         return parse_hlo(str(sections["hlo"], errors="replace"), f"{path} (stored HLO)")
 
-    if image := decode_image(sections, host_target()):
-        return Program(image, parse, threads, ())
+    backend = find_backend("cpu")
+    if image := decode_image(sections, backend.machine()):
+        return _load(image, Request(parse, backend, choose_threads(threads)))
     return compile_text(bytes(sections["hlo"]), parse, threads=threads)
-
-
-def check_device(device: object) -> None:
-    if not isinstance(device, str) or device not in ("cpu", "cuda"):
-        raise ArgumentError(f"there is no device {device!r}; fusel compiles for 'cpu' and 'cuda'")
 
 
 def _compile(
@@ -78,22 +74,22 @@ def _compile(
     threads: int | None,
     callbacks: Sequence[Callback],
 ) -> Program:
-    check_device(device)
-    threads = choose_threads(threads)
-    if device == "cuda":
-        from fusel.compiler.cuda.program import GpuProgram
+    backend = find_backend(device)
+    request = Request(source, backend, choose_threads(threads), callbacks)
+    machine = backend.machine()
 
-        return GpuProgram(source, callbacks)
-    target = host_target()
-
-    def build() -> Image:
+    def build() -> Any:
         from fusel.compiler.compilation import Compilation
 
-        return Compilation(source(), target).image()
+        return Compilation(source(), backend, machine).image()
 
-    # The device is the one option that the code depends on: threads and callbacks are bound afterwards.
-    image = cached_image(lambda: device.encode() + b"\0" + digest(), target, build)
-    return Program(image, source, threads, callbacks)
+    # The machine is the one option that the code depends on: threads and callbacks are bound afterwards.
+    return _load(cached_image(digest, machine, build) if backend.is_stored else build(), request)
+
+
+def _load(image: AnyImage, request: Request) -> Program:
+    native_runtime(emit_cached_object)  # Else the executable compiles it, being below the cache.
+    return Program(request.backend.load(image, request.threads, request.callbacks), request)
 
 
 def _snapshot(module: Module) -> Module:
@@ -104,38 +100,3 @@ def _snapshot(module: Module) -> Module:
             if isinstance(x.attrs, Literal) and x.attrs.value.flags.writeable:
                 x.attrs = Literal(x.attrs.value.copy())
     return twin
-
-
-def dump_stage(module: Module, stage: str) -> str:
-    if stage == "ptx":
-        from fusel.compiler.cuda.compilation import GpuCompilation
-
-        return GpuCompilation(module).image().ptx
-    from fusel.compiler.compilation import Compilation
-
-    compilation = Compilation(module, host_target())
-    if stage == "optimized":
-        return str(compilation.optimized)
-    if stage == "thunks":
-        return "".join(_describe(compilation.thunks.thunks, ""))
-    text = compilation.linked_code().unit.text()
-    return text if stage == "llvm" else emit_assembly(text, compilation.target)
-
-
-def _describe(thunk: Thunk, indent: str) -> Iterator[str]:
-    kind = type(thunk).__name__.removesuffix("Thunk").lower()
-    match thunk:
-        case SequentialThunk():
-            detail = ""
-        case WhileThunk():
-            detail = f": on {thunk.flag}" if thunk.trip_count is None else f": {thunk.trip_count} trips"
-        case ConditionalThunk():
-            detail = f": on {thunk.index}"
-        case _:
-            reads, writes = (
-                ", ".join(str(b) for b in each if b.byte_size) for each in (thunk.reads(), thunk.writes())
-            )
-            detail = f": {reads} -> {writes}"
-    yield f"{indent}{kind} {thunk.name}{detail}\n"
-    for child in thunk.children():
-        yield from _describe(child, indent + "  ")

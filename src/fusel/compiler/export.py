@@ -12,19 +12,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.export_entry import write_export_entry
+from fusel.backends.cpu.export_header import print_header
+from fusel.backends.cpu.generator import CpuCode
+from fusel.backends.cpu.machine import choose_cpu
 from fusel.compiler.compilation import Compilation
-from fusel.compiler.export_entry import write_export_entry
-from fusel.compiler.export_header import print_header
-from fusel.compiler.files import checked_path, writing
+from fusel.compiler.progress import show_progress
+from fusel.compiler.store.files import checked_path, writing
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.module import Metadata, Module
 from fusel.hlo.ops.custom_calls import is_host_callback
 from fusel.hlo.text.source import printable
 from fusel.native.abi import ALIGNMENT
-from fusel.native.target import Target, choose_target, host_target
-from fusel.native.unit import Unit
-from fusel.runtime.image import Interface
-from fusel.runtime.machine import choose_threads
+from fusel.native.target import Target, host_target
+from fusel.runtime.resources import choose_threads
 
 _LAPACK = ("-llapack", "-lblas")
 _CALLBACK_ADVICE = """\
@@ -56,14 +58,15 @@ def export_module(
         raise ArgumentError(
             f"the name {name!r} cannot be used in C; give a letter, then letters, digits and underscores"
         )
-    folder, target, threads = checked_path(directory), choose_target(triple, cpu), choose_threads(threads)
-    compilation = Compilation(module, target)
-
-    def finish(unit: Unit, interface: Interface) -> None:
+    folder, target, threads = checked_path(directory), choose_cpu(triple, cpu), choose_threads(threads)
+    with show_progress(module.name) as progress:
+        progress.stage = "compiling for export"
+        compilation = Compilation(module, CpuBackend(), target)
         _refuse_callbacks(compilation.optimized)
-        write_export_entry(unit, interface, f"{name}_run", threads)
-
-    image = compilation.image(finish)
+        code = compilation.code()
+        assert isinstance(code, CpuCode)
+        write_export_entry(code.unit, code.interface, f"{name}_run", threads)
+        image = code.image()
     interface = image.interface
     libraries = (*_LAPACK * bool(interface.lapack_routines), "-lm", *["-pthread"] * (threads > 1))
     # Never 0, which C allows for no array and for which malloc may return null.

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 
 from fusel.hlo.module import Module
-from fusel.native.target import Target
 from fusel.passes import concatenations, long_reductions, windows
 from fusel.passes.control.batching import batch_scanned_products
+from fusel.passes.control.trip_counts import note_trip_counts
 from fusel.passes.expand.to_core import EXPAND_TO_CORE, check_core
 from fusel.passes.fusion.kernels import form_kernels
-from fusel.passes.fusion.model import CpuModel, TilingModel
+from fusel.passes.fusion.model import TilingModel
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.fusion.planar import store_state_by_component
 from fusel.passes.fusion.stages import form_stages
-from fusel.passes.fusion.trip_counts import note_trip_counts
 from fusel.passes.pipeline import Pass, Pipeline
 from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.simplify import PREPARE, SIMPLIFY
@@ -29,20 +28,8 @@ def shape_for_loops(module: Module) -> bool:
     return apply_rules(module, _LOOP_RULES)
 
 
-def cpu_pipeline(target: Target, reasons: Reasons | None = None) -> Pipeline:
-    return target_pipeline(CpuModel(target), (), reasons)
-
-
-def target_pipeline(model: TilingModel, own: Sequence[Pass], reasons: Reasons | None = None) -> Pipeline:
-    """The target's `own` passes get core HLO. Fusion notes in `reasons` why it stopped where it did."""
-    notes = {} if reasons is None else reasons
-
-    def fuse_stages(module: Module) -> bool:
-        return form_stages(module, notes)
-
-    def join_stages(module: Module) -> bool:
-        return form_kernels(module, model, notes)
-
+def lowering_passes(own: Sequence[Pass]) -> Pipeline:
+    """A backend's `own` passes get core HLO."""
     return Pipeline(
         PREPARE,
         EXPAND_TO_CORE,
@@ -52,6 +39,16 @@ def target_pipeline(model: TilingModel, own: Sequence[Pass], reasons: Reasons | 
         shape_for_loops,  # After it too, because it would undo these.
         note_trip_counts,
         store_state_by_component,
-        fuse_stages,
-        join_stages,
     )
+
+
+def fusing_passes(model: TilingModel, reasons: Reasons) -> Pipeline:
+    """They note in `reasons` why they stopped where they did."""
+
+    def fuse_stages(module: Module) -> bool:
+        return form_stages(module, model.machine, reasons)
+
+    def join_stages(module: Module) -> bool:
+        return form_kernels(module, model, reasons)
+
+    return Pipeline(fuse_stages, join_stages)

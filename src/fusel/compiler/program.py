@@ -6,21 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from fusel.compiler.cache import emit_cached_object
-from fusel.compiler.container import write_container
-from fusel.compiler.files import writing
-from fusel.compiler.image_sections import encode_image
+from fusel.backends.protocol import Backend, Loaded, Stepped
+from fusel.compiler.store.container import write_container
+from fusel.compiler.store.files import writing
+from fusel.compiler.store.image_sections import encode_image
 from fusel.errors import UnsupportedError
 from fusel.hlo.module import Module
 from fusel.release import VERSION
-from fusel.runtime.executable import Executable
-from fusel.runtime.image import Image, Interface, SteppedImage
+from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
-from fusel.runtime.lowlevel.library import native_runtime
 
 if TYPE_CHECKING:
     from fusel.runtime.profile import Profile
-    from fusel.runtime.stepped_executable import SteppedExecutable
     from fusel.runtime.stream import Pending, Stream
 
 
@@ -36,15 +33,14 @@ class Memory:
     per_thread_bytes: int
 
 
-def memory_of(interface: Interface) -> Memory:
-    return Memory(
-        sum(shape.byte_size for shape in interface.parameters),
-        interface.result.byte_size,
-        sum(constant.nbytes for constant in interface.constants),
-        interface.arena_bytes,
-        interface.peak_live_bytes,
-        interface.local_bytes,
-    )
+@dataclass(frozen=True)
+class Request:
+    """What a program was asked to be, from which it can be compiled again."""
+
+    source: Callable[[], Module]
+    backend: Backend[Any]
+    threads: int
+    callbacks: Sequence[Callback] = ()
 
 
 class Program:
@@ -54,18 +50,10 @@ class Program:
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
-    def __init__(
-        self,
-        image: Image,
-        source: Callable[[], Module],
-        threads: int | None,
-        callbacks: Sequence[Callback],
-    ) -> None:
-        native_runtime(emit_cached_object)  # Else the executable compiles it, being below the cache.
-        self.executable = Executable(image, threads, callbacks)
-        self._callbacks = callbacks
-        self._source = source
-        self.__call__ = self.executable.call
+    def __init__(self, executable: Loaded, request: Request) -> None:
+        self.executable = executable
+        self._request = request
+        self.__call__ = executable.call
 
     def __deepcopy__(self, memo: object = None) -> Self:
         """A program never changes, so it is its own copy."""
@@ -78,11 +66,17 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the machine code and its HLO to a file that `fusel.load_executable` reads."""
-        if self.executable.image.interface.host_calls:
+        image, backend = self.executable.image, self._request.backend
+        if not isinstance(image, Image):
+            raise UnsupportedError(
+                f"a program for {backend.noun} cannot be saved; keep its HLO and compile that again"
+            )
+        if image.interface.host_calls:
             raise UnsupportedError("a program that calls back into Python cannot be saved")
         with writing(path) as file:
-            lasting = {"release": VERSION.encode(), "hlo": str(self._source()).encode(errors="replace")}
-            write_container(file, {**lasting, **encode_image(self.executable.image)})
+            hlo = str(self._request.source()).encode(errors="replace")
+            sections = encode_image(image, backend.machine())
+            write_container(file, {"release": VERSION.encode(), "hlo": hlo, **sections})
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
         """Queue a call on a stream, which reads the arrays when it gets there."""
@@ -93,17 +87,21 @@ class Program:
         return self.stepped.profile(*arrays)
 
     @cached_property
-    def stepped(self) -> "SteppedExecutable":
-        from fusel.runtime.stepped_executable import SteppedExecutable
+    def stepped(self) -> Stepped:
+        from fusel.compiler.compilation import Compilation
 
-        return SteppedExecutable(self.stepped_image, self.executable.threads, self._callbacks)
+        request, _ = self._request, self.executable.image  # A program of several devices has no one image.
+        image = Compilation(request.source(), request.backend).image(is_stepped=True)
+        return request.backend.load_stepped(image, request.threads, request.callbacks)
 
     @property
     def memory(self) -> Memory:
-        return memory_of(self.executable.image.interface)
-
-    @cached_property
-    def stepped_image(self) -> SteppedImage:
-        from fusel.compiler.compilation import Compilation
-
-        return Compilation(self._source(), self.executable.image.target).stepped_image()
+        interface = self.executable.image.interface
+        return Memory(
+            sum(shape.byte_size for shape in interface.parameters),
+            interface.result.byte_size,
+            sum(constant.nbytes for constant in interface.constants),
+            interface.arena_bytes,
+            interface.peak_live_bytes,
+            interface.local_bytes,
+        )

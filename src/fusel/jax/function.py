@@ -11,9 +11,10 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
-from fusel.compiler.driver import check_device, compile_module
+from fusel.backends.table import find_backend
+from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Module
 from fusel.jax import private
@@ -31,7 +32,7 @@ class Jitted(Generic[Result]):
     """A function that is compiled once for each signature that it is called with."""
 
     def __init__(self, function: Callable[..., Result], options: dict[str, Any], device: str = "cpu") -> None:
-        check_device(device)
+        find_backend(device)
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options

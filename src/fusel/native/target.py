@@ -1,33 +1,9 @@
-"""The machine that code is generated for. Schedules read nothing else about it."""
+"""The instructions that code may use: all that the LLVM writer knows of a machine."""
 
-import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from fusel.errors import ArgumentError
-
-_X86_V1 = "+sse,+sse2"
-_X86_V2 = f"{_X86_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
-_X86_V3 = f"{_X86_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt"
-_X86_V4 = f"{_X86_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
-# The CPUs that may be asked for, the default first, with the features that schedules may count on.
-# A name that LLVM does not know can end the process, so no other name ever reaches it.
-CPUS = {
-    "x86_64": {
-        "x86-64-v3": _X86_V3,
-        "x86-64": _X86_V1,
-        "x86-64-v2": _X86_V2,
-        "x86-64-v4": _X86_V4,
-        **dict.fromkeys(["haswell", "skylake", "alderlake", "znver2", "znver3"], _X86_V3),
-        **dict.fromkeys(["skylake-avx512", "icelake-server", "sapphirerapids", "znver4", "znver5"], _X86_V4),
-    },
-    "aarch64": {
-        **dict.fromkeys(["generic", "cortex-a53", "cortex-a55", "cortex-a72", "cortex-a76"], "+neon"),
-        **dict.fromkeys(["neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2", "apple-m1"], "+neon"),
-    },
-}
-_OTHER_SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64"}
-_LINUX_TRIPLE = re.compile(r"(x86_64|amd64|aarch64|arm64)(?:(?:-unknown|-pc)?-linux(?:-gnu)?)?")
+ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}  # By their other spellings.
 
 
 @dataclass(frozen=True)
@@ -41,7 +17,7 @@ class Target:
     @property
     def architecture(self) -> str:
         name = self.triple.partition("-")[0]
-        return _OTHER_SPELLINGS.get(name, name)
+        return ARCHITECTURES.get(name, name)
 
     @property
     def is_x86(self) -> bool:
@@ -62,25 +38,6 @@ def describe_target(triple: str, cpu: str, features: str) -> Target:
     if "+avx" in enabled:
         return Target(triple, cpu, features, 32, 16)
     return Target(triple, cpu, features, 16, 16 if triple.startswith("x86_64") else 32)
-
-
-def choose_target(triple: str | None, cpu: str | None) -> Target:
-    """The target that a user names. By default it has this machine's architecture, and a widespread CPU."""
-    host = host_target()
-    if triple is None:
-        architecture, triple = host.architecture, host.triple
-    elif isinstance(triple, str) and (named := _LINUX_TRIPLE.fullmatch(triple)):
-        architecture = _OTHER_SPELLINGS.get(named[1], named[1])
-        triple = f"{architecture}-unknown-linux-gnu"
-    else:
-        raise ArgumentError(
-            f"there is no target {triple!r}; fusel has x86_64-linux-gnu and aarch64-linux-gnu"
-        )
-    known = {"native": (host.cpu, host.features)} if architecture == host.architecture else {}
-    known = {name: (name, features) for name, features in CPUS.get(architecture, {}).items()} | known
-    if cpu is not None and not (isinstance(cpu, str) and cpu in known):
-        raise ArgumentError(f"there is no CPU {cpu!r} for {architecture}; fusel has {', '.join(known)}")
-    return describe_target(triple, *known[cpu or next(iter(known))])
 
 
 @cache

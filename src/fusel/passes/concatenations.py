@@ -1,7 +1,7 @@
 """Makes concatenations where they give better loops, and splits those that would give too many."""
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.passes.algebra.slices import constant_starts
 from fusel.passes.rewrite import rule

@@ -9,7 +9,7 @@
 from collections.abc import Iterator
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import AnyShape, Shape, TupleShape
 from fusel.passes.inline import inline

@@ -6,7 +6,7 @@ from fusel.analysis.purity import is_pure
 from fusel.analysis.ranges import is_integral
 from fusel.hlo import ops
 from fusel.hlo.attributes import Literal
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.definition import Value

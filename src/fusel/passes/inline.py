@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fusel.hlo import limits, ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Metadata, Module
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import newest, replace

@@ -7,13 +7,13 @@ its length. Block sizes follow from shapes alone, so results do not depend on th
 import math
 from collections.abc import Sequence
 
-from fusel.codegen.cpu.schedule import even_size
-from fusel.codegen.reducers import commutative_operations, identity
 from fusel.hlo import ops
 from fusel.hlo.attributes import Dimensions, Dot
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
+from fusel.loops.reducers import commutative_operations, identity
+from fusel.loops.sizes import even_size
 from fusel.passes.rewrite import rule
 
 _BLOCK_ELEMENTS = 1 << 15  # Of the operand, for each block.

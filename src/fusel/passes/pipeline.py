@@ -9,42 +9,28 @@ from fusel.hlo.module import Module
 Pass = Callable[[Module], bool]  # Changes the module in place and says whether it did.
 Observer = Callable[[str, float, bool], None]  # A pass's name, its seconds and whether it changed anything.
 
-# Every round leaves a correct module, so stopping early can only cost speed.
-_MOST_ROUNDS = 16
-
 
 class BrokenPassError(Exception):
     """A pass made a valid module invalid. That is a bug in fusel, so this is no FuselError."""
 
 
 class Pipeline:
-    """Passes and other pipelines in order, repeated up to `rounds` times while any of them has work."""
+    """Passes and other pipelines in order."""
 
-    def __init__(self, *passes: "Pass | Pipeline", rounds: int = 1) -> None:
+    def __init__(self, *passes: "Pass | Pipeline") -> None:
         self.passes = passes
-        self.rounds = rounds
 
     def __call__(self, module: Module) -> bool:
         return self.run(module)
 
     def run(self, module: Module, *, verify: bool = False, observe: Observer | None = None) -> bool:
         changed = False
-        idle = 0  # How many passes in a row have found nothing to do.
-        for step in self.passes * self.rounds:
+        for step in self.passes:
             if isinstance(step, Pipeline):
-                progress = step.run(module, verify=verify, observe=observe)
+                changed |= step.run(module, verify=verify, observe=observe)
             else:
-                progress = _run_pass(step, module, verify, observe)
-            changed |= progress
-            idle = 0 if progress else idle + 1
-            if idle == len(self.passes):
-                break
+                changed |= _run_pass(step, module, verify, observe)
         return changed
-
-
-def until_stable(*passes: Pass | Pipeline) -> Pipeline:
-    """Repeat the passes until none of them changes the module."""
-    return Pipeline(*passes, rounds=_MOST_ROUNDS)
 
 
 def _run_pass(step: Pass, module: Module, verify: bool, observe: Observer | None) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Shape

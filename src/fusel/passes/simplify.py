@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from fusel.analysis.ranges import Ranges
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.passes.algebra import arithmetic, contractions, conversions, empty, indexing, shapes, slices
 from fusel.passes.algebra.bounds import range_rules

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusel.codegen.cpu.routines import routine_for
+from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.hlo import ops
 from fusel.hlo.attributes import Convolution, Window, WindowAxis
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.expand.building import interleave
@@ -92,7 +92,7 @@ def pad_before_convolving(b: Builder, convolution: Instruction[Convolution]) -> 
 def pad_before_reducing(b: Builder, reduction: Instruction[Window]) -> Instruction | None:
     """reduce-window(x, z), padded or dilated -> reduce-window(pad(x, z), z), unless it is a prefix scan"""
     window, count = reduction.attrs.window, len(reduction.operands) // 2
-    if window == _unpadded(window) or routine_for(reduction):
+    if window == _unpadded(window) or is_prefix_scan(reduction):
         return None
     arrays, initial = reduction.operands[:count], reduction.operands[count:]
     padded = [_pad(b, x, fill, window) for x, fill in zip(arrays, initial, strict=True)]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from fusel.groups.deadlock import Wait
-from fusel.groups.operations import COLLECTIVES, DEVICE_OPS, IDS, collective_kind
-from fusel.groups.ordering import Edge, Ordering
-from fusel.groups.places import Level, sharded_device
-from fusel.groups.structure import Members, Structure
-from fusel.groups.topology import choose_topology
+from fusel.distributed.deadlock import Wait
+from fusel.distributed.operations import COLLECTIVES, DEVICE_OPS, IDS, collective_kind
+from fusel.distributed.ordering import Edge, Ordering
+from fusel.distributed.places import Level, sharded_device
+from fusel.distributed.structure import Members, Structure
+from fusel.distributed.topology import choose_topology
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.report.hlo_graphs import HloGraphs

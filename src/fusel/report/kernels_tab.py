@@ -23,7 +23,7 @@ from fusel.report.page import (
 )
 from fusel.report.recording import Recording
 from fusel.runtime.image import SteppedImage
-from fusel.runtime.machine import choose_threads, memory_bytes
+from fusel.runtime.resources import choose_threads, memory_bytes
 from fusel.runtime.thunks import KernelThunk, Thunk
 
 _MOST_CYCLES = 1e11  # For one run of every kernel: half a minute or so.
@@ -62,7 +62,8 @@ class KernelsTab:
     ) -> None:
         self._page, self._addresses = page, addresses
         self._threads = choose_threads(None)
-        image = recording.stepped_image()
+        image = recording.image(is_stepped=True)
+        assert isinstance(image, SteppedImage)
         self._leaves = list(leaves(image.thunks))
         self._refusal = self._reason_not_to_run(recording, image)
         self._seconds: dict[Thunk, float] = {}

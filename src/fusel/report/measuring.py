@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusel.backends.cpu.backend import CpuBackend
 from fusel.compiler.compilation import Compilation
 from fusel.hlo.shape import Dims
 from fusel.hlo.text.parser import parse_hlo
-from fusel.native.target import host_target
-from fusel.runtime.executable import Executable
 from fusel.runtime.image import SteppedImage
 from fusel.runtime.stepped_executable import SteppedExecutable
 from fusel.runtime.thunks import (
@@ -91,7 +90,7 @@ def time_call(
     """The best seconds of the linked program, if the `seconds` of its leaves show that it ends soon."""
     if _worst_seconds(compilation.thunks.thunks, seconds) > _ENOUGH_SECONDS:
         return None
-    call = Executable(compilation.image(), threads, ()).call
+    call = CpuBackend().load(compilation.image(), threads, ()).call
     return min(timeit.timeit(lambda: call(*arguments), number=1) for _ in _runs())
 
 
@@ -132,6 +131,7 @@ def _nanoseconds(operation: str, operands: Sequence[Dims], threads: int, repeats
     """Of one operation on f32 arrays `x0`, `x1`..., whose result has the shape of the first."""
     lines = [f"x{number} = f32{list(dims)} parameter({number})" for number, dims in enumerate(operands)]
     module = parse_hlo("\n".join(["ENTRY e {", *lines, f"ROOT y = f32{list(operands[0])} {operation}", "}"]))
-    image = Compilation(module, host_target()).stepped_image()
+    image = Compilation(module, CpuBackend()).image(is_stepped=True)
+    assert isinstance(image, SteppedImage)
     image = replace(image, thunks=SequentialThunk(image.thunks.thunks * repeats))
     return sum(time_leaves(image, [np.ones(dims, np.float32) for dims in operands], threads).values()) * 1e9

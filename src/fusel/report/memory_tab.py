@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from fusel.compiler.buffers import Plan, Run, Storage
+from fusel.planning.buffers import Plan, Run, Storage
 from fusel.report.page import Address, Block, Cell, Page, Paragraph, Tab, Table, Text, listed, size
 from fusel.report.recording import Recording
 from fusel.runtime.thunks import Space
@@ -37,8 +37,8 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
     totals = {
         "Arguments": sum(parameter.shape.byte_size for parameter in entry.parameters),
         "Results": entry.root.shape.byte_size,
-        "Constants": sum(constant.nbytes for constant in program.constants),
-        "Arena of temporaries": program.arena_bytes,
+        "Constants": sum(constant.nbytes for constant in program.interface.constants),
+        "Arena of temporaries": program.interface.arena_bytes,
         "Small temporaries, in registers or on the stack": sum(program.small_bytes),
     }
     overview = Table(
@@ -80,7 +80,9 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
         ("Written by", "Then reused by", "Size", ">Steps"),
         rows,
     )
-    return Tab("Memory", [Arena(program.arena_bytes, live, buffers), Paragraph(note), overview, at_peak])
+    return Tab(
+        "Memory", [Arena(program.interface.arena_bytes, live, buffers), Paragraph(note), overview, at_peak]
+    )
 
 
 def _runs(plan: Plan) -> Iterator[Run]:

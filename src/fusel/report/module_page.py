@@ -44,11 +44,10 @@ _HEAVY = (ops.DOT, ops.CONVOLUTION, ops.REDUCE, ops.REDUCE_WINDOW, ops.SCATTER, 
 
 def module_page(module: Module, make_arguments: Callable[[], Sequence[Any]]) -> Page:
     """Compiles for this machine, and times the kernels on the arguments unless they are too large."""
-    target = host_target()
-    page = Page(module.name, f"{module.path or 'A module'}, compiled for {target.cpu}", _HINT)
+    page = Page(module.name, f"{module.path or 'A module'}, compiled for {host_target().cpu}", _HINT)
     with show_progress(module.name) as progress:
         progress.stage = "simplifying and fusing"
-        recording = Recording(module, target)
+        recording = Recording(module)
         fusion = _Fusion(page, recording)
         progress.stage = "timing kernels"
         kernels = KernelsTab(page, recording, fusion.addresses, make_arguments)
@@ -63,7 +62,7 @@ def module_page(module: Module, make_arguments: Callable[[], Sequence[Any]]) -> 
         figure(recording.source_opcodes.total(), "instruction"),
         figure(len(kernels.kernels), "kernel"),
         *([(duration(kernels.call_seconds), "for a call")] if kernels.call_seconds else []),
-        (size(recording.thunks.arena_bytes), "in the arena"),
+        (size(recording.thunks.interface.arena_bytes), "in the arena"),
     ]
     return page
 

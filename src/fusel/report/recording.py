@@ -4,19 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.generator import CpuCode
 from fusel.compiler.compilation import Compilation
-from fusel.compiler.link import KernelUnit, export_kernels
-from fusel.compiler.pipeline import cpu_pipeline
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Metadata, Module, post_order
-from fusel.native.backend import emit_assembly
-from fusel.native.target import Target
-from fusel.passes.fusion.outline import Reasons, fusible_computations
+from fusel.passes.fusion.outline import fusible_computations
 from fusel.passes.pipeline import Pipeline
 
-_FIRST_FUSION_PASS = "fuse_stages"
 _FUNCTION = re.compile(r"^([^\s:]+):[^\n]*\n(.*?)^\.?Lfunc_end", re.MULTILINE | re.DOTALL)
 _DIRECTIVE = re.compile(r"^\s+\..*\n", re.MULTILINE)
 
@@ -32,40 +28,37 @@ class PassRecord:
 class Recording(Compilation):
     """Just before fusion everything gets a name of its own, by which it can be found afterwards."""
 
-    def __init__(self, module: Module, target: Target) -> None:
-        super().__init__(module, target)
-        self.reasons: Reasons = {}
+    def __init__(self, module: Module) -> None:
+        module = module.clone()
+        _cite_own_lines(module)
+        super().__init__(module, CpuBackend())
         self.passes: list[PassRecord] = []
         self.source_opcodes = _count_opcodes(module)
-        self._module = module.clone()
-        _cite_own_lines(self._module)
-        steps = cpu_pipeline(target, self.reasons).passes
-        split = [getattr(step, "__name__", "") for step in steps].index(_FIRST_FUSION_PASS)
-        Pipeline(*steps[:split]).run(self._module, observe=self._record)
-        computations = fusible_computations(self._module)
+        _ = self.optimized
+
+    def _fuse(self, module: Module) -> None:
+        computations = fusible_computations(module)
         _name_apart(computations)
         _name_apart(x for computation in computations for x in computation.instructions)
-        self.unfused = self._module.clone()
-        Pipeline(*steps[split:]).run(self._module, observe=self._record)
+        self.unfused = module.clone()
+        super()._fuse(module)
 
-    @cached_property
-    def optimized(self) -> Module:
-        return self._module
+    def _run(self, passes: Pipeline, module: Module) -> None:
+        def record(name: str, seconds: float, has_changed: bool) -> None:
+            before = self.passes[-1].opcodes if self.passes else self.source_opcodes
+            after = _count_opcodes(module) if has_changed else before
+            self.passes.append(PassRecord(name, seconds, has_changed, after))
 
-    def _record(self, name: str, seconds: float, has_changed: bool) -> None:
-        before = self.passes[-1].opcodes if self.passes else self.source_opcodes
-        after = _count_opcodes(self._module) if has_changed else before
-        self.passes.append(PassRecord(name, seconds, has_changed, after))
+        passes.run(module, observe=record)
 
     def estimated_cycles(self, kernel: int) -> float:
-        return sum(phase.cycles for phase in self._catalog.entries[kernel].kernel.phases)
+        return sum(phase.cycles for phase in self.catalog.entries[kernel].kernel.phases)
 
     def assembly(self) -> list[str]:
         """Of each distinct kernel as a function of its own, followed by the functions that it calls."""
-        thunks = self.thunks.thunks
-        code = KernelUnit(self.target, self._catalog.entries, is_exported=True)
-        kernels = export_kernels(code, thunks)
-        text = emit_assembly(code.unit.text(), self.target)
+        code = self.code(is_stepped=True)
+        assert isinstance(code, CpuCode) and code.launches is not None
+        text = code.listing("asm")
         bodies = {name: _DIRECTIVE.sub("", body).replace("\t", "  ") for name, body in _function_bodies(text)}
 
         def callees(name: str) -> list[str]:
@@ -75,7 +68,7 @@ class Recording(Compilation):
             names = dict.fromkeys([*symbols, *post_order(symbols, callees)])
             return "\n".join(f"{name}:\n{bodies[name]}" for name in names)
 
-        return [listing([launch.symbol for launch in launches]) for launches in kernels]
+        return [listing([launch.symbol for launch in launches]) for launches in code.launches]
 
 
 def _function_bodies(assembly: str) -> Iterable[tuple[str, str]]:

@@ -21,8 +21,8 @@ from fusel.runtime.image import Image, Interface
 from fusel.runtime.imports import Callback, HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.lowlevel.shim import Binding
-from fusel.runtime.machine import choose_threads, memory_bytes, refuse_allocation
 from fusel.runtime.memory import DeviceMemory
+from fusel.runtime.resources import choose_threads, memory_bytes, refuse_allocation
 
 if TYPE_CHECKING:
     from fusel.runtime.stream import Pending, Stream

@@ -1,4 +1,4 @@
-"""An executor opens one device of a platform, and makes its streams, memory, events and timers."""
+"""An executor makes one device's streams, memory, events and timers."""
 
 import weakref
 from contextlib import AbstractContextManager
@@ -11,18 +11,18 @@ import numpy.typing as npt
 from fusel.errors import ArgumentError
 from fusel.hlo.dtype import DType
 from fusel.hlo.shape import Shape
+from fusel.runtime.device import Device
 from fusel.runtime.events import Event, Timer
 from fusel.runtime.lender import MAX_DRAINING, Lender
 from fusel.runtime.memory import DeviceMemory
-from fusel.runtime.platforms import open_device
 from fusel.runtime.stream import Stream
 
 
-class Executor:
-    def __init__(self, platform: str = "host", ordinal: int = 0) -> None:
-        self.device = open_device(platform, ordinal)
-        self.platform = platform
-        self.ordinal = ordinal
+class DeviceExecutor:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.platform = device.platform
+        self.ordinal = device.ordinal
         self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self._is_closed = False
         self.pool = StreamPool(self)  # The device's own, from which programs borrow.
@@ -74,8 +74,8 @@ class Executor:
 class StreamPool:
     """Healthy, idle streams of one device, to borrow from any thread. The latest returned is lent first."""
 
-    def __init__(self, executor: Executor, max_draining: int = MAX_DRAINING) -> None:
-        if not isinstance(executor, Executor):
+    def __init__(self, executor: DeviceExecutor, max_draining: int = MAX_DRAINING) -> None:
+        if not isinstance(executor, DeviceExecutor):
             raise ArgumentError(f"a pool needs an Executor, not {executor!r}")
         if not isinstance(max_draining, int) or max_draining < 1:
             raise ArgumentError(f"max_draining must be a whole number from 1, not {max_draining!r}")

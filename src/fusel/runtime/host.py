@@ -9,9 +9,9 @@ import numpy as np
 from fusel.errors import ArgumentError
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.shape import Shape
+from fusel.runtime.device import Library
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.memory import Region
-from fusel.runtime.platforms import Library
 
 _MIN_SEED_BYTES = 16
 _REAL = (DType.F32, DType.F64)
@@ -19,6 +19,11 @@ _COMPLEX = (DType.C64, DType.C128)
 
 
 class HostDevice:
+    platform = "host"
+
+    def __init__(self, ordinal: int = 0) -> None:
+        self.ordinal = ordinal
+
     def allocate(self, shape: Shape) -> Region:
         block = native_runtime().empty(Shape(DType.U8, (shape.byte_size,)))
         return Region(block.ctypes.data, shape, block)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import AnyShape
-from fusel.native.target import Target
 from fusel.runtime.thunks import HostCall, SequentialThunk
 
 
@@ -27,7 +26,6 @@ class Interface:
 class Image:
     """A program linked into one function, the ABI's entry."""
 
-    target: Target
     object_code: bytes
     interface: Interface
 
@@ -48,7 +46,6 @@ class SteppedImage:
     A kernel's `buffers` are its thunk's operands, then its results, then its workspace.
     """
 
-    target: Target
     object_code: bytes
     interface: Interface
     thunks: SequentialThunk

@@ -14,14 +14,15 @@ from fusel.hlo.dtype import Array, DType
 from fusel.hlo.shape import Shape
 from fusel.native.abi import ALIGNMENT, Context
 from fusel.native.backend import Library
-from fusel.runtime.executor import Executor
+from fusel.runtime.executor import DeviceExecutor
+from fusel.runtime.host import HostDevice
 from fusel.runtime.image import SteppedImage
 from fusel.runtime.imports import Callback, HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
-from fusel.runtime.machine import choose_threads, require_memory
 from fusel.runtime.memory import DeviceMemory, Region
 from fusel.runtime.profile import Profile
 from fusel.runtime.profiler import Profiler, Work
+from fusel.runtime.resources import choose_threads, require_memory
 from fusel.runtime.schedule import MAX_STREAMS
 from fusel.runtime.stepper import Stepper, prepare, step_to_end
 from fusel.runtime.stream import Stream
@@ -74,8 +75,8 @@ class SteppedExecutable:
 
 
 @cache
-def _host_executor() -> Executor:
-    return Executor("host")
+def _host_executor() -> DeviceExecutor:
+    return DeviceExecutor(HostDevice())
 
 
 class _HostFrame:

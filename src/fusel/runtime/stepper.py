@@ -10,7 +10,7 @@ import numpy as np
 
 from fusel.errors import ExecutionError, VerifyError
 from fusel.runtime.events import Event
-from fusel.runtime.executor import Executor
+from fusel.runtime.executor import DeviceExecutor
 from fusel.runtime.memory import DeviceMemory
 from fusel.runtime.profiler import Profiler, Work
 from fusel.runtime.schedule import MAX_STREAMS, Step, schedule_thunks
@@ -144,7 +144,7 @@ class Stepper:
         return int(value)
 
 
-def step_to_end(stepper: Stepper, root: Thunk, executor: Executor) -> None:
+def step_to_end(stepper: Stepper, root: Thunk, executor: DeviceExecutor) -> None:
     """Run on a stream of the executor's pool, and wait."""
     with executor.pool.borrow() as stream:
         try:

@@ -19,21 +19,21 @@ import numpy.typing as npt
 
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.dtype import Array, DType
+from fusel.runtime.device import Library
 from fusel.runtime.events import Event, Timer
 from fusel.runtime.lender import Lender
 from fusel.runtime.memory import DeviceMemory, Region, Temporaries, TemporaryMemory
-from fusel.runtime.platforms import Library
 from fusel.runtime.task_queue import Mark, Task, TaskQueue
 from fusel.runtime.tracing import log, traced
 
 if TYPE_CHECKING:
-    from fusel.runtime.executor import Executor
+    from fusel.runtime.executor import DeviceExecutor
 
 _T = TypeVar("_T")
 
 
 class Stream:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: DeviceExecutor) -> None:
         self.executor = executor
         self.queue = TaskQueue()
         self._device = executor.device

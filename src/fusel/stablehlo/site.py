@@ -10,7 +10,7 @@ import numpy as np
 
 from fusel.errors import ParseError, VerifyError
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh
 from fusel.hlo.module import Computation, Instruction

@@ -15,8 +15,9 @@ import numpy as np
 from llvmlite import binding as llvm
 from support.gpu import ptx
 
+from fusel.backends.cuda.machine import WARP
+from fusel.backends.cuda.nvptx import MOST_SHARED_BYTES
 from fusel.native.backend import Library, emit_object
-from fusel.native.nvptx import MOST_SHARED_BYTES, WARP
 from fusel.native.target import host_target
 from fusel.native.types import POINTER, S64, U8
 from fusel.native.unit import Unit

@@ -8,8 +8,8 @@ import pytest
 from support.gpu.driver import FakeCublas, FakeDriver
 
 import fusel
+from fusel.backends.cuda.running import cublas, device, driver, pool
 from fusel.hlo.tolerance import mismatch
-from fusel.runtime.cuda import cublas, device, driver, pool
 
 ON_HARDWARE = os.environ.get("FUSEL_TEST_GPU") == "1"
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from support.kernels import GuardedBuffer
 
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import choose_cpu, host_cpu
 from fusel.compiler.compilation import Compilation
 from fusel.hlo.arguments import nest
 from fusel.hlo.interpreter import evaluate
@@ -16,7 +18,6 @@ from fusel.hlo.text.parser import parse_hlo
 from fusel.hlo.tolerance import mismatch
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
-from fusel.native.target import choose_target, host_target
 from fusel.runtime.imports import lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.stepped_executable import SteppedExecutable
@@ -42,7 +43,7 @@ def find_fault(case):
 def _comparisons(case):
     module, arguments = parse_hlo(case.text), case.arguments
     expected = evaluate(module, *arguments)
-    compilation = Compilation(module, _target(case.target), verify=True)
+    compilation = Compilation(module, CpuBackend(), _target(case.target), verify=True)
     yield "the passes change the result", _difference(evaluate(compilation.optimized, *arguments), expected)
 
     image = compilation.image()
@@ -52,15 +53,15 @@ def _comparisons(case):
     together = _run_guarded(library, image.interface, arguments, threads=3, is_fenced_before=True)
     yield "threads change the result", mismatch(together, alone, exact=True)
     if case.is_stepped:
-        stepped = SteppedExecutable(compilation.stepped_image(), threads=3)(*arguments)
+        stepped = SteppedExecutable(compilation.image(is_stepped=True), threads=3)(*arguments)
         yield "stepping changes the result", mismatch(stepped, alone, exact=True)
 
 
 def _target(name):
     """All of them run on this machine."""
-    host = host_target()
+    host = host_cpu()
     if name == "plain":
-        return choose_target(None, "x86-64" if host.is_x86 else None)
+        return choose_cpu(None, "x86-64" if host.is_x86 else None)
     vector_bytes = {"narrow": 16, "wide": 64}.get(name)
     return replace(host, vector_bytes=vector_bytes, vector_registers=32) if vector_bytes else host
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation
 from fusel.hlo.ops.numerics import convert, from_bits, integer_range, native

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.module import Computation, Module, post_order

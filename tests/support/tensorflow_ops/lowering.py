@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Module
 from fusel.hlo.shape import Shape

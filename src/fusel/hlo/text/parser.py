@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fusel.errors import FuselError, ParseError, UnsupportedError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import limits, ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import AnyShape, Shape

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusel.compiler.cache import cached_object
+from fusel.compiler.store.cache import cached_object
 from fusel.errors import ArgumentError, FuselError, UnsupportedError
 from fusel.hlo.limits import MAX_RANK
 from fusel.jax import private

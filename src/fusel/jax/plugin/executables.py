@@ -16,6 +16,7 @@ from fusel.hlo.shape import Shape
 from fusel.jax import private
 from fusel.jax.plugin.handles import EXECUTABLE, Field, Handle, int64s
 from fusel.jax.plugin.protocol import ELEMENT_TYPES, MEMORY_KIND, ONLY_DEVICE_ZERO, REPLICATED
+from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
 _TOKEN = np.zeros((), DType.TOKEN.numpy)
@@ -44,6 +45,7 @@ def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Devi
 
     program = compile_text(source.text, parse, callbacks=callbacks)
     image, memory = program.executable.image, program.memory
+    assert isinstance(image, Image)
     parameters = [leaf for shape in image.interface.parameters for leaf in shape.leaves]
     results = image.interface.result.leaves
     code_bytes, scratch_bytes = len(image.object_code), memory.arena_bytes + memory.per_thread_bytes

@@ -13,7 +13,7 @@ from fusel.analysis.ranges import is_integral
 from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.passes.rewrite import rule

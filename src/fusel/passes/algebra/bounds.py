@@ -2,7 +2,7 @@
 
 from fusel.analysis.ranges import Ranges, is_integral
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.passes.rewrite import Rule, rule
 

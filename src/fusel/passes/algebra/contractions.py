@@ -2,7 +2,7 @@
 
 from fusel.hlo import ops
 from fusel.hlo.attributes import Dot
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims

@@ -2,7 +2,7 @@
 
 from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape

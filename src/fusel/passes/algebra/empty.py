@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import rule

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims
 from fusel.passes.rewrite import rule

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusel.analysis.constants import is_same_constant, number_of
 from fusel.hlo import ops
 from fusel.hlo.attributes import DynamicSlice, Slice
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims
 from fusel.passes.rewrite import rule

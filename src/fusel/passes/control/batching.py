@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusel.analysis.trip_count import is_invariant, is_transparent, state_index, trip_count
 from fusel.hlo import ops
 from fusel.hlo.attributes import DynamicSlice
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.passes.control.hoist import hoist_invariants
 from fusel.passes.rewrite import remove_if_dead, rule

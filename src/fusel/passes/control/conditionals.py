@@ -6,7 +6,7 @@ from fusel.analysis.constants import is_same_constant, number_of
 from fusel.analysis.trip_count import state_index
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.passes.control.passing import Demand, is_token, placeholder, regrow, seed_of, used_elements

@@ -7,7 +7,7 @@ place, or larger than what it is made from, moves only as a part of something el
 from fusel.analysis.purity import is_pure
 from fusel.analysis.trip_count import is_invariant, state_index
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction, post_order
 from fusel.hlo.shape import Shape
 from fusel.passes.control.loop_state import restate

@@ -7,7 +7,7 @@ import numpy as np
 from fusel.analysis.constants import is_same_constant, number_of
 from fusel.analysis.trip_count import counter_step, is_invariant
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.module import Instruction
 from fusel.passes.control.passing import Demand, is_token, placeholder, regrow, seed_of, used_elements
 from fusel.passes.inline import inline

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fusel.analysis.trip_count import state_index
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
 

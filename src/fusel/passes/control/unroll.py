@@ -3,7 +3,7 @@
 from fusel.analysis.purity import is_pure
 from fusel.analysis.trip_count import trip_count
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.passes.inline import CONTROL_FLOW, inline
 from fusel.passes.rewrite import rule

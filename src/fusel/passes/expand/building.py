@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.formula import Term
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims, Shape
 

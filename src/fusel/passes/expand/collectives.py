@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.passes.flatten import nest
 from fusel.passes.rewrite import rule

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fusel.hlo import ops
+from fusel.hlo.build.formula import Term, copy_sign, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, copy_sign, where
 from fusel.hlo.ops.definition import OpDef
 
 

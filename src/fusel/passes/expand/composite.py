@@ -4,9 +4,9 @@ import math
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import other_axes
 from fusel.hlo.shape import Shape

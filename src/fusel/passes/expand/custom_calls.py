@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Computation, Instruction, Module, post_order
 from fusel.hlo.ops import custom_calls as targets
 from fusel.hlo.ops.custom_calls import Call

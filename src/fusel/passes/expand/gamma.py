@@ -9,8 +9,8 @@ import math
 from functools import cache
 
 from fusel.hlo import ops
+from fusel.hlo.build.formula import Term, polynomial, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, polynomial, where
 
 _EULER_GAMMA = 0.5772156649015329
 # The Bernoulli numbers B2, B4, ...

@@ -1,7 +1,7 @@
 """Makes every array row-major. Only `bitcast` gives a layout meaning, so only it needs transposes."""
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction, Module
 from fusel.hlo.ops.checks import pick
 from fusel.hlo.shape import AnyShape, Dims, Shape, TupleShape

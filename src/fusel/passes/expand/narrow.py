@@ -12,9 +12,9 @@ import ml_dtypes
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.ops.numerics import WITH_UNSIGNED_NAN
 from fusel.hlo.ops.reduction import sole_operation

@@ -2,9 +2,8 @@
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
-from fusel.hlo.dtype import DType
-from fusel.hlo.formula import (
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import (
     UNSIGNED_BY_BITS,
     Term,
     copy_sign,
@@ -12,6 +11,7 @@ from fusel.hlo.formula import (
     stored_bits,
     where,
 )
+from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.expand.narrow import wide_type

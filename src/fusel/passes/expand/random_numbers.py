@@ -10,9 +10,9 @@ from itertools import count
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term, from_stored_bits, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, from_stored_bits, where
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.ops.checks import replaced
 from fusel.hlo.shape import Dims, Shape

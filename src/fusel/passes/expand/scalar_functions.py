@@ -10,9 +10,9 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.formula import Term
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims
 from fusel.passes.inline import is_elementwise

@@ -14,9 +14,9 @@ from itertools import product
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims, Shape
 from fusel.passes.expand.building import interleave, map_elements, pad_for_window, positions, scatter_rows

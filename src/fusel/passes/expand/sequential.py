@@ -11,9 +11,9 @@ import numpy as np
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import other_axes, pick
 from fusel.hlo.shape import Shape

@@ -3,8 +3,8 @@
 import numpy as np
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
-from fusel.hlo.formula import Term, where
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.expand.building import INDEX, read_at, repeat, write_at

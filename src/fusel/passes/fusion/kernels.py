@@ -10,11 +10,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fusel.analysis.acyclic import AcyclicGraph
-from fusel.codegen.loops.lower import lower
-from fusel.codegen.loops.members import ArrayKey, Member, array_key, as_member, tiled_attributes
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Module, post_order
 from fusel.hlo.shape import TupleShape
+from fusel.loops.lower import lower
+from fusel.loops.members import ArrayKey, Member, array_key, as_member, tiled_attributes
 from fusel.passes.fusion.model import TilingModel
 from fusel.passes.fusion.outline import Outlined, Outliner, Reasons, fusible_computations, install
 

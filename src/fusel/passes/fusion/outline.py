@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusel.codegen.loops.roots import overwritten_count
 from fusel.hlo import ops
 from fusel.hlo.attributes import Fusion, Literal, Parameter, TupleIndex
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import Shape, TupleShape
+from fusel.loops.roots import overwritten_count
 
 Reasons = dict[Instruction, list[str]]  # Why each fusion stops where it does.
 

@@ -9,27 +9,24 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from fusel.codegen.cpu.costs import computation_cost
-from fusel.codegen.cpu.routines import routine_for
-from fusel.codegen.elementwise import elementwise_cost
-from fusel.codegen.loops import ir
-from fusel.codegen.loops.integers import FOLDED_OPS
-from fusel.codegen.loops.lower import point_index, result_buffers
-from fusel.codegen.loops.roots import build_stage, can_end_stage, is_reduction, overwritten_count
-from fusel.codegen.loops.semantics import Request, Semantics, answer, is_function_of_index, reduced_extents
+from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.hlo import ops
 from fusel.hlo.attributes import Fusion
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import Shape
 from fusel.index.expr import Index, Variable
+from fusel.loops import ir
+from fusel.loops.elementwise import computation_cost, elementwise_cost
+from fusel.loops.integers import FOLDED_OPS
+from fusel.loops.lower import point_index, result_buffers
+from fusel.loops.machine import Machine
+from fusel.loops.roots import build_stage, can_end_stage, is_reduction, overwritten_count
+from fusel.loops.semantics import Request, Semantics, answer, is_function_of_index, reduced_extents
 from fusel.passes.fusion.outline import Outlined, Outliner, Reasons, fusible_computations, install
 from fusel.passes.fusion.planar import has_short_rows, joins_components, planar
 
 # Costs are instructions for a vector of elements.
-_LOAD, _STORE, _STORE_BEYOND_CACHE = 1, 2, 12
-_CACHED_ELEMENTS = 1 << 17
-_LANES = 8  # What a value costs in comparison, when it is hoisted out of the vector loop as a scalar.
 _STAGE_OVERHEAD = 4  # In elements times instructions.
 _WORTH_STORING = 12  # A value this costly that has several users will be stored, so they only load it.
 _MOST_COPIED = 64  # Instructions that inlining may add to the code.
@@ -49,11 +46,11 @@ _FREE = (
 _FORMULAS = (ops.IOTA, ops.CONSTANT, ops.BROADCAST, ops.RESHAPE, *FOLDED_OPS)
 
 
-def form_stages(module: Module, reasons: Reasons) -> bool:
+def form_stages(module: Module, machine: Machine, reasons: Reasons) -> bool:
     """Afterwards every array comes from a fusion or a routine, and a reshape only renames its bytes."""
     outliner = Outliner()
     for computation in fusible_computations(module):
-        _StageFormer(computation).run(outliner, reasons)
+        _StageFormer(computation, machine).run(outliner, reasons)
     return True
 
 
@@ -70,7 +67,8 @@ class _Stage:
 
 
 class _StageFormer:
-    def __init__(self, computation: Computation) -> None:
+    def __init__(self, computation: Computation, machine: Machine) -> None:
+        self.machine = machine
         self.computation = computation
         self.order = computation.post_order()
         self.position = {instruction: number for number, instruction in enumerate(self.order)}
@@ -119,10 +117,13 @@ class _StageFormer:
             is_stored = operand not in self.inlinable or (
                 self.cost[operand] > _WORTH_STORING and len(operand.users) > 1
             )
-            cost += repeats * (_LOAD if is_stored else self.cost[operand])
+            cost += repeats * (self.machine.load_instructions if is_stored else self.cost[operand])
             deadline = min(deadline, self._overwritten_at(operand), self.deadline.get(operand, deadline))
         # What is broadcast is either stored or hoisted, however costly it is.
-        self.cost[x], self.deadline[x] = min(cost, _LOAD / 2) if x.op is ops.BROADCAST else cost, deadline
+        self.cost[x], self.deadline[x] = (
+            min(cost, self.machine.load_instructions / 2) if x.op is ops.BROADCAST else cost,
+            deadline,
+        )
 
     def _overwritten_at(self, x: Instruction) -> int:
         """The position of the first user that needs the memory of `x` for its own result."""
@@ -189,8 +190,11 @@ class _StageFormer:
         if x.op is ops.CONCATENATE and len(x.operands) > _MOST_PIECES:
             return "its user's code would be repeated for each piece"
         evaluations = sum(uses.values())
-        store = _STORE if count <= _CACHED_ELEMENTS else _STORE_BEYOND_CACHE
-        if evaluations * cost > count * (cost + store) + evaluations * _LOAD + _STAGE_OVERHEAD:
+        store = self.machine.storing_instructions(x.array.byte_size)
+        if (
+            evaluations * cost
+            > count * (cost + store) + evaluations * self.machine.load_instructions + _STAGE_OVERHEAD
+        ):
             return f"each element would be computed {evaluations / count:.3g} times"
         return (
             f"its code would be repeated in {len(uses)} places"
@@ -277,7 +281,10 @@ class _StageFormer:
         varying = frozenset().union(*(position.variables for position in index))
         outermost = [axis for axis in stage.axes if axis.extent > 1][: len(varying)]
         if varying == frozenset(outermost) and user.op not in (ops.DOT, ops.CONVOLUTION):
-            count = min(count, math.prod(axis.extent for axis in varying) * (_LANES if varying else 1))
+            # Hoisted out of the vector loop, one scalar costs what a whole vector does.
+            count = min(
+                count, math.prod(axis.extent for axis in varying) * (self.machine.lanes if varying else 1)
+            )
         known = self.uses[operand]
         known[stage, index] = max(count, known.get((stage, index), 0))
         return _OPAQUE
@@ -287,7 +294,7 @@ _OPAQUE = ir.Node(DType.S32)  # The answer to every question, where only the que
 
 
 def _is_computed(x: Instruction) -> bool:
-    return can_end_stage(x) and x.shape.byte_size > 0 and routine_for(x) is None
+    return can_end_stage(x) and x.shape.byte_size > 0 and not is_prefix_scan(x)
 
 
 def _may_inline(x: Instruction) -> bool:

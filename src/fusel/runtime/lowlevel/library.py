@@ -20,7 +20,7 @@ from fusel.runtime.lowlevel.heap import NEW_ARRAY, Heap, write_heap
 from fusel.runtime.lowlevel.interrupts import write_interrupts
 from fusel.runtime.lowlevel.shim import SHIM, Binding, MethodDefinition, describe_call, write_shim
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, TIMED_PARALLEL_FOR, write_thread_pool
-from fusel.runtime.machine import memory_bytes, refuse_allocation, require_memory
+from fusel.runtime.resources import memory_bytes, refuse_allocation, require_memory
 
 _COPY_KERNEL = "fusel_copy"
 _MAX_IDLE_BYTES = 2 << 30

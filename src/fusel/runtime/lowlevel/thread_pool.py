@@ -28,7 +28,7 @@ from fusel.runtime.lowlevel.foreign import (
     relax,
     return_if,
 )
-from fusel.runtime.machine import MAX_THREADS
+from fusel.runtime.resources import MAX_THREADS
 
 PARALLEL_FOR = "fusel_parallel_for"
 TIMED_PARALLEL_FOR = "fusel_timed_parallel_for"  # The same, but returns the nanoseconds that it took.

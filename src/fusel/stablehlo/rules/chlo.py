@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from fusel.errors import VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term, where
 from fusel.hlo.module import Instruction
 from fusel.stablehlo.rules import arrays, special
 from fusel.stablehlo.site import Fields, Results, Rule, Site

@@ -5,7 +5,7 @@ import re
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import build_computation
+from fusel.hlo.build.builder import build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.meshes import find_mesh
 from fusel.hlo.module import Instruction

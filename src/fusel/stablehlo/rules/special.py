@@ -7,8 +7,8 @@ from fractions import Fraction
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import UNSIGNED_BY_BITS, AnyTerm, where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import UNSIGNED_BY_BITS, AnyTerm, where
 from fusel.stablehlo.rules import series
 
 _BERNOULLI = "1/6 -1/30 1/42 -1/30 5/66 -691/2730 7/6 -3617/510 43867/798 -174611/330"  # B(2), B(4), ...

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fusel.compiler.files import writing
+from fusel.compiler.store.files import writing
 from fusel.errors import ArgumentError, FuselError, ParseError, UnsupportedError
 from fusel.hlo import limits
 from fusel.tf.clustering.marks import MARKS

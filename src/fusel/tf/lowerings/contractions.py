@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.operand import Operand, broadcast_dims, require, stack
 from fusel.tf.lowerings.site import Site

@@ -15,7 +15,7 @@ from typing import Any
 
 from fusel.errors import FuselError, VerifyError
 from fusel.hlo import limits
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
 from fusel.tf.graph import Node
 from fusel.tf.lowerings.operand import Operand
@@ -60,14 +60,6 @@ class Lowering:
         if not isinstance(count, int | list | tuple):
             raise VerifyError(f"node '{node.name}' ({node.op}): the attribute '{self.outputs}' is missing")
         return count if isinstance(count, int) else len(count)
-
-    def output_number(self, name: str, index: int) -> int:
-        """The output that a function calls `node:name:index`."""
-        if not isinstance(self.outputs, tuple):
-            return index
-        if name not in self.outputs:
-            raise VerifyError(f"there is no output '{name}', only {', '.join(self.outputs)}")
-        return self.outputs.index(name) + index
 
     def lower(
         self, builder: Builder, node: Node, inputs: Sequence[Instruction], known: Known | None = None

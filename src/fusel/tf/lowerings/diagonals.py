@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.indexing import gather

@@ -10,8 +10,8 @@ from functools import reduce, wraps
 import ml_dtypes
 
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import FLOATS, INEXACT
 from fusel.hlo.ops.definition import OpDef
 from fusel.stablehlo.rules import special

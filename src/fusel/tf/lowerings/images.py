@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.elementwise import floor_modulo, rounded_once

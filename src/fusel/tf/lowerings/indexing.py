@@ -13,8 +13,8 @@ import numpy as np
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import INTEGERS, other_axes
 from fusel.hlo.ops.definition import OpDef
 from fusel.tf.lowerings.definition import Lowering

@@ -8,8 +8,8 @@ import math
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops import lapack
 from fusel.hlo.ops.checks import INEXACT, one_or_tuple
 from fusel.hlo.ops.custom_calls import PIVOT_TARGETS

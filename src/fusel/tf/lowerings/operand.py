@@ -12,9 +12,9 @@ import numpy as np
 from fusel.errors import VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder, build_computation
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.formula import Term
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import Term
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import array_of, other_axes, pick, replaced
 from fusel.hlo.ops.definition import OpDef

@@ -8,8 +8,8 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 
-from fusel.hlo.builder import Builder
-from fusel.hlo.formula import where
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import where
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import INEXACT, INTEGERS
 from fusel.passes.expand.building import read_at, repeat, write_at

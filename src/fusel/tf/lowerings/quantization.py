@@ -1,8 +1,8 @@
 """The fake quantisation that quantisation-aware training leaves in a model, and its gradients."""
 
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import other_axes
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.operand import Operand, require

@@ -16,9 +16,9 @@ import numpy as np
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import UNSIGNED_BY_BITS, where
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.formula import UNSIGNED_BY_BITS, where
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.hlo.shape import Dims

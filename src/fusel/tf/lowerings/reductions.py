@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import FLOATS, INTEGERS, NUMBERS, PRED, pick
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Dims

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from fusel.hlo import limits, ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import FLOATS, INTEGERS, other_axes, pick, replaced
 from fusel.hlo.shape import Dims, Shape
 from fusel.tf.lowerings.definition import Lowering

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import limits, ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Instruction, post_order

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.dtype import DType
-from fusel.hlo.formula import where
 from fusel.hlo.ops.checks import INTEGERS
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering

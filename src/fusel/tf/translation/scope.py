@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusel.errors import UnsupportedError, VerifyError
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims, Shape

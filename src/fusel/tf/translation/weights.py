@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusel.hlo import ops
-from fusel.hlo.builder import Builder
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Computation, Instruction, Module

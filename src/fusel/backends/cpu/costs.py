@@ -1,0 +1,206 @@
+"""What a stage costs on a CPU core, for each way of cutting it into vectors and register blocks.
+
+Costs count arithmetic instructions. Loads and stores have ports of their own, so they cost
+little until they are the limit.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fusel.backends.cpu.machine import Cpu
+from fusel.hlo.dtype import DType
+from fusel.index.expr import Variable
+from fusel.loops import ir
+from fusel.loops.elementwise import computation_cost, elementwise_cost
+from fusel.loops.points import WIDEST_SHUFFLED_STRIDE
+from fusel.loops.transform import stride_between_edges
+
+_SLACK = 2  # A loop that only just hides an accumulator's latency never makes up for a stall.
+_LOOP_SIZE = 20  # Instructions.
+_LONG_CHAIN = 24  # From this length on, one vector's dependent instructions leave the machine idle.
+
+
+def _node_cost(node: ir.Node) -> float:
+    match node:
+        case ir.Apply():
+            return elementwise_cost(node.instruction)
+        case ir.Combine():
+            return computation_cost(node.computation)
+    return 0 if isinstance(node, ir.Constant | ir.Access) else 1
+
+
+class StageCosts:
+    """The work of one point, by the axes that it varies along."""
+
+    def __init__(self, stage: ir.Stage) -> None:
+        self.stage = stage
+        self.point_count = stage.point_count
+        reduction = stage.reduction
+        body = ir.operands_first(stage.stores + reduction.terms) if reduction else stage.nodes
+        self.accesses = [node for node in body if isinstance(node, ir.Access) and node.variables]
+        self.work: dict[frozenset[Variable], float] = defaultdict(float)
+        self._work_by_size: dict[tuple[frozenset[Variable], int], float] = defaultdict(float)
+        for node in body:
+            self.work[node.variables] += (cost := _node_cost(node))
+            sized = node.operands[0] if node.dtype is DType.PRED and node.operands else node
+            self._work_by_size[node.variables, sized.dtype.byte_size] += cost or 1
+        if reduction:
+            step = computation_cost(reduction.reducer) if reduction.reducer else 1
+            self.work[frozenset(stage.axes + stage.reduced)] += step
+        self.body_size = sum(self.work.values()) + len(self.accesses) / 2
+
+    def element_bytes(self, axis: Variable | None) -> int:
+        """The size that most of the work along an axis is done in."""
+        shares: dict[int, float] = defaultdict(float)
+        for (axes, byte_size), work in self._work_by_size.items():
+            shares[byte_size] += work * (axis in axes)
+        return max(shares, key=lambda size: shares[size] * size)
+
+    def reuse(self, node: ir.Node) -> int:
+        """How many results need each value of `node`."""
+        return math.prod(axis.extent for axis in self.stage.axes if axis not in node.variables)
+
+
+@dataclass
+class Counts:
+    """Instructions, by whether a block repeats them for each of its vectors and each of its rows."""
+
+    each: float = 0
+    per_vector: float = 0
+    per_row: float = 0
+    once: float = 0
+
+    def add(self, count: float, varies_by_vector: bool, varies_by_row: bool) -> None:
+        if varies_by_vector and varies_by_row:
+            self.each += count
+        elif varies_by_vector:
+            self.per_vector += count
+        elif varies_by_row:
+            self.per_row += count
+        else:
+            self.once += count
+
+    def of_block(self, vectors: int, rows: int) -> float:
+        return (self.each * rows + self.per_vector) * vectors + self.per_row * rows + self.once
+
+
+@dataclass
+class RowWork:
+    arithmetic: Counts
+    accesses: Counts
+    is_square: bool = False  # Whether a block of as many rows as lanes is loaded by transposing.
+
+    @property
+    def shared_fraction(self) -> float:
+        """What further rows need not do again, as a multiple of what they must."""
+        shared = self.arithmetic.per_vector + self.accesses.per_vector
+        return shared / max(1, self.arithmetic.each + self.accesses.each)
+
+
+class VectorCosts:
+    """A stage with vectors along one axis, or with none."""
+
+    def __init__(self, costs: StageCosts, vector: Variable | None, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self.costs = costs
+        self.stage = stage = costs.stage
+        self.vector = vector
+        self.length = vector.extent if vector else 1
+        self.lanes = min(cpu.vector_bytes // costs.element_bytes(vector), self.length)
+        self.strides = {
+            a: stride_between_edges(a, vector) for a in costs.accesses if vector in a.variables and vector
+        }
+        self.packed = next((access for access in self.strides if self._is_worth_packing(access)), None)
+        self.is_contiguous = all(
+            stride == 1 or access is self.packed for access, stride in self.strides.items()
+        )
+        self.finishing = 0.0  # Of storing one accumulator.
+        if stage.reduction and vector in stage.axes and vector:
+            self.finishing = sum(
+                2 + self._gathering_cost(r, r.stride(vector)) for r in stage.reduction.results
+            )
+        elif stage.reduction:
+            self.finishing = 1 + 2 * math.log2(self.lanes)
+        results = math.prod(axis.extent for axis in stage.axes)
+        self.fixed = self.finishing * results / (self.lanes if vector in stage.axes else 1)
+        if self.packed:
+            vectors = costs.point_count / costs.reuse(self.packed) / self.lanes
+            self.fixed += vectors * (4 if self.strides[self.packed] == 1 else 10)
+
+    def _is_worth_packing(self, load: ir.Access) -> bool:
+        """Whether a load is used many times, and is strided or spread over more than the cache holds."""
+        stage, reuse = self.stage, self.costs.reuse(load)
+        if not stage.reduction or not isinstance(load, ir.Load) or reuse < 4:
+            return False
+        if self.strides[load] != 1:
+            return self.costs.point_count > 64 * self.lanes
+        span = sum(abs(load.expr.stride(axis) or 0) * axis.high for axis in stage.reduced)
+        is_compact = span * load.dtype.byte_size <= self.cpu.cache_bytes[0] // 2
+        return stage.is_product and not is_compact and reuse >= 16
+
+    def _gathering_cost(self, access: ir.Access, stride: int | None) -> float:
+        """Of getting elements that are not neighbours into or out of one vector."""
+        if stride in (0, 1):
+            return 0
+        if (
+            isinstance(access, ir.Load)
+            and stride
+            and abs(stride) <= min(WIDEST_SHUFFLED_STRIDE, self.lanes // 2)
+        ):
+            return 2.5 * abs(stride)
+        return self.lanes * (2 if stride else 3)
+
+    def row_work(self, across: Variable | None) -> RowWork:
+        work = RowWork(Counts(), Counts())
+        for axes, cost in self.costs.work.items():
+            work.arithmetic.add(cost, self.vector in axes, across in axes)
+        may_transpose = across and not self.stage.reduction and across.extent >= self.lanes > 2
+        for access in self.costs.accesses:
+            stride, varies_by_row = self.strides.get(access, 0), across in access.variables
+            is_far = (
+                stride
+                and access is not self.packed
+                and access.buffer.byte_size > self.cpu.cache_bytes[1] // 2
+            )
+            work.accesses.add(2 if is_far else 1, access in self.strides, varies_by_row)
+            if stride in (0, 1) or access is self.packed:
+                continue
+            if (
+                may_transpose
+                and across
+                and stride
+                and isinstance(access, ir.Load)
+                and access.stride(across) == 1
+            ):
+                work.is_square = True
+                work.arithmetic.each += math.log2(self.lanes)
+            else:
+                work.arithmetic.add(self._gathering_cost(access, stride), True, varies_by_row)
+        return work
+
+    def estimate(self, work: RowWork, height: int, vectors: int, rows: int) -> tuple[float, float]:
+        """The cost and the code size with blocks of `vectors` by `rows`, over an axis of `height` rows."""
+        width = vectors * self.lanes
+        least = self.cpu.latency_instructions + _SLACK if self.stage.reduction else 2
+        stall = 0.5 * min(1, max(0, work.arithmetic.each - 4) / _LONG_CHAIN)
+        cost = size = 0.0
+        for wide_count, wide in (
+            (self.length // width, vectors),
+            (1, -(-(self.length % width) // self.lanes)),
+        ):
+            for tall_count, tall in ((height // rows, rows), (1, height % rows)):
+                if wide_count and wide and tall_count and tall:
+                    arithmetic, accesses = (
+                        work.arithmetic.of_block(wide, tall),
+                        work.accesses.of_block(wide, tall),
+                    )
+                    accumulators = tall * (wide if self.vector in self.stage.axes else 1)
+                    size += arithmetic + accesses + self.finishing * accumulators + _LOOP_SIZE
+                    busiest = max(arithmetic * (1 + stall * (wide % 2)), accesses, least)
+                    cost += (
+                        wide_count
+                        * tall_count
+                        * (busiest + accesses * self.cpu.access_instructions + self.cpu.loop_instructions)
+                    )
+        return cost * (self.costs.point_count // (self.length * height)) + self.fixed, size

@@ -1,0 +1,73 @@
+"""Generates code for a CPU, and answers what fusion and planning ask of one."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from fusel.backends.cpu.fusions import TiledStages
+from fusel.backends.cpu.link import KernelUnit, export_kernels, link_entry
+from fusel.backends.cpu.machine import Cpu
+from fusel.backends.cpu.routines.table import routine_for
+from fusel.backends.cpu.tiling import choose_tiling, profile_stage
+from fusel.hlo.module import Instruction
+from fusel.loops import ir
+from fusel.loops.kernel import Routine
+from fusel.loops.lower import Lowered
+from fusel.loops.members import Member
+from fusel.native.backend import emit_assembly, emit_object
+from fusel.passes.pipeline import Pass
+from fusel.planning.catalog import KernelCatalog
+from fusel.planning.thunks import ThunkProgram
+from fusel.runtime.image import Image, SteppedImage
+
+
+class CpuGenerator:
+    passes: Sequence[Pass] = ()
+    fewest_axes = 1
+    spends_by_repeats = True
+
+    def __init__(self, machine: Cpu) -> None:
+        self.machine = machine
+
+    def is_large(self, lowered: Lowered) -> bool:
+        return profile_stage(lowered, self.machine).cycles >= self.machine.parallel_cycles / 4
+
+    def axes(self, lowered: Lowered) -> tuple[int, ...]:
+        return tuple(profile_stage(lowered, self.machine).axes)
+
+    def digits(self, lowered: Lowered) -> Mapping[tuple[ir.Buffer, int], int]:
+        return profile_stage(lowered, self.machine).digits
+
+    def time(self, members: Sequence[Member], private: set[Hashable]) -> float:
+        return choose_tiling(members, private, self.machine).time
+
+    def routine(self, x: Instruction) -> Routine | None:
+        return routine_for(x)
+
+    def stages(self, fusion: Instruction) -> TiledStages:
+        return TiledStages(fusion, self.machine)
+
+    def emit(self, program: ThunkProgram, catalog: KernelCatalog, is_stepped: bool) -> "CpuCode":
+        return CpuCode(KernelUnit(self.machine, catalog.entries, is_exported=is_stepped), program, is_stepped)
+
+
+class CpuCode:
+    """One function that runs the whole program, or else a function for each kernel."""
+
+    def __init__(self, kernels: KernelUnit, program: ThunkProgram, is_stepped: bool) -> None:
+        self.unit = kernels.unit
+        self.launches = export_kernels(kernels, program.thunks) if is_stepped else None
+        if not is_stepped:
+            link_entry(kernels, program)
+        self.interface = replace(
+            program.interface, local_bytes=kernels.local_bytes, lapack_routines=tuple(kernels.lapack_routines)
+        )
+        self._program = program
+
+    def listing(self, stage: str) -> str:
+        return self.unit.text() if stage == "llvm" else emit_assembly(self.unit.text(), self.unit.target)
+
+    def image(self) -> Image | SteppedImage:
+        code, program = emit_object(self.unit.text(), self.unit.target), self._program
+        if self.launches is None:
+            return Image(code, self.interface)
+        return SteppedImage(code, self.interface, program.thunks, self.launches, program.small_bytes)

@@ -1,0 +1,237 @@
+"""Writes a thunk tree as one native function, or its kernels as functions to be stepped.
+
+Loops and conditionals become branches, and tiny kernels are written in place. Small temporaries are stack
+slots, which LLVM turns into registers, so the state of a small loop never touches memory.
+"""
+
+from collections.abc import Sequence
+
+from fusel.backends.cpu.machine import Cpu
+from fusel.loops.kernel import Frame, Phase
+from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
+from fusel.native.builder import Builder
+from fusel.native.types import POINTER, S32, S64, U8
+from fusel.native.unit import Unit
+from fusel.native.value import Value
+from fusel.planning.catalog import CatalogEntry
+from fusel.planning.order import SMALL_BYTES
+from fusel.planning.thunks import ThunkProgram
+from fusel.runtime.image import Launch
+from fusel.runtime.thunks import (
+    BufferSlice,
+    ConditionalThunk,
+    CopyThunk,
+    HostCallThunk,
+    KernelThunk,
+    SequentialThunk,
+    Space,
+    Thunk,
+    WhileThunk,
+)
+
+_INLINE_CYCLES = 3_000
+_COPIED_CYCLES = 100  # Up to this, a call would cost enough in a loop to write the kernel out at each use.
+_COPY_TASK_BYTES = 128 << 10
+_BLOCK_SIZE = 500  # LLVM's time for a basic block grows faster than its length.
+_LONGEST_INLINED_BODY = 400
+_UNPOLLED_TRIPS = 100_000
+
+
+class KernelUnit:
+    """The functions of a program's kernels, each written when it is first asked for."""
+
+    def __init__(self, cpu: Cpu, kernels: Sequence[CatalogEntry], is_exported: bool) -> None:
+        self.cpu = cpu
+        self.unit = Unit(cpu)
+        self.kernels = kernels
+        self.local_bytes = 0
+        self.lapack_routines: list[str] = []
+        self._is_exported = is_exported
+        self._launches: dict[tuple[int, int], Launch] = {}
+
+    def launch(self, thunk: KernelThunk, number: int) -> Launch:
+        if (thunk.kernel, number) not in self._launches:
+            phase, symbol = self.kernels[thunk.kernel].kernel.phases[number], f"kernel{thunk.kernel}_{number}"
+            f = self.unit.define(symbol, KERNEL_PARAMETERS, is_exported=self._is_exported)
+            context, table, task, local_space = f.parameters
+            buffers = [f.load(POINTER, table, n) for n in range(len(thunk.operands) + len(thunk.results) + 1)]
+            self.emit_task(f, phase, context, buffers, len(thunk.operands), task, local_space)
+            is_parallel = phase.tasks > 1 and phase.cycles >= self.cpu.parallel_cycles
+            self._launches[thunk.kernel, number] = Launch(symbol, phase.tasks, is_parallel)
+        return self._launches[thunk.kernel, number]
+
+    def emit_task(
+        self,
+        f: Builder,
+        phase: Phase,
+        context: Value,
+        buffers: Sequence[Value],
+        operand_count: int,
+        task: Value,
+        local_space: Value,
+    ) -> None:
+        operands, results = buffers[:operand_count], buffers[operand_count:-1]
+        frame = Frame(f, context, operands, results, buffers[-1], task, local_space, self.lapack_routines)
+        phase.emit(frame)
+        self.local_bytes = max(self.local_bytes, frame.local_bytes)
+
+
+def export_kernels(code: KernelUnit, thunks: SequentialThunk) -> tuple[tuple[Launch, ...], ...]:
+    """The launches of each kernel."""
+    launches: dict[int, tuple[Launch, ...]] = {}
+    pending: list[Thunk] = [thunks]
+    while pending:
+        thunk = pending.pop()
+        pending += thunk.children()
+        if isinstance(thunk, KernelThunk):
+            phases = range(len(code.kernels[thunk.kernel].kernel.phases))
+            launches[thunk.kernel] = tuple(code.launch(thunk, number) for number in phases)
+    return tuple(launches.get(number, ()) for number in range(len(code.kernels)))
+
+
+def link_entry(code: KernelUnit, program: ThunkProgram) -> None:
+    _Linker(code, program).link()
+
+
+class _Linker:
+    def __init__(self, code: KernelUnit, program: ThunkProgram) -> None:
+        self.code = code
+        self.program = program
+        self.f = f = code.unit.define(ENTRY_NAME, ENTRY_PARAMETERS, S32, is_exported=True)
+        self.context, self.inputs, self.outputs, self.scratch = f.parameters
+        self.start = f.snapshot()
+        self.small = [f.stack(size, 32 if size >= 32 else 8) for size in program.small_bytes]
+        self.tables: dict[int, Value] = {}
+        self.loop_depth = 0
+        self.local_space = f.address(self.scratch, program.interface.arena_bytes)
+        # How much local space a thread needs is known only once every kernel has been written.
+        self.stride = f.load(S64, f.symbol("@local_stride"), since=self.start)
+
+    def link(self) -> None:
+        self.emit(self.program.thunks)
+        self.f.ret(Status.OK)
+        self.code.unit.define_constant("local_stride", S64, self.code.local_bytes)
+
+    def pointer(self, buffer: BufferSlice) -> Value:
+        f, constant = self.f, buffer.number - self.program.argument_count
+        if buffer.space is Space.ARENA:
+            return f.address(self.scratch, buffer.offset)
+        if buffer.space is Space.SMALL:
+            return self.small[buffer.number]
+        if buffer.space is Space.INPUT and constant >= 0 and buffer.byte_size <= SMALL_BYTES:
+            return f.symbol(
+                f.unit.data(self.program.interface.constants[constant].tobytes())
+            )  # LLVM can fold loads of it.
+        table = self.inputs if buffer.space is Space.INPUT else self.outputs
+        return f.load(POINTER, table, buffer.number, since=self.start)
+
+    def table(self, buffers: Sequence[BufferSlice]) -> Value:
+        capacity = 1 << max(4, len(buffers).bit_length())
+        if capacity not in self.tables:
+            self.tables[capacity] = self.f.stack(8 * capacity)
+        for number, buffer in enumerate(buffers):
+            self.f.store(self.pointer(buffer), self.tables[capacity], number)
+        return self.tables[capacity]
+
+    def emit(self, thunk: Thunk) -> None:
+        f = self.f
+        match thunk:
+            case SequentialThunk():
+                self._sequence(thunk)
+            case CopyThunk():
+                self._copy(thunk)
+            case WhileThunk():
+                self._loop(thunk)
+            case ConditionalThunk():
+                if thunk.index.byte_size == 1:
+                    index = f.load(U8, self.pointer(thunk.index)).eq(0).to(S32)
+                else:
+                    index = f.load(S32, self.pointer(thunk.index))
+                for case in f.cases(index, len(thunk.branches)):
+                    self.emit(thunk.branches[case])
+            case HostCallThunk():
+                hook, table = (
+                    read_context(f, self.context, Context.HOST_CALL),
+                    self.table(thunk.operands + thunk.results),
+                )
+                status = f.call(hook, S32, self.context, f.constant(S64, thunk.number), table)
+                with f.when(status.ne(Status.OK), is_rare=True):
+                    f.ret(status)
+
+    def _copy(self, copy: CopyThunk) -> None:
+        byte_size = copy.source.byte_size
+        if byte_size < 4 * _COPY_TASK_BYTES:
+            self.f.copy(self.pointer(copy.destination), self.pointer(copy.source), byte_size)
+            return
+
+        def write(f: Builder) -> None:
+            _, table, task, _ = f.parameters
+            start = task * _COPY_TASK_BYTES
+            destination, source = (f.address(f.load(POINTER, table, n), start) for n in range(2))
+            f.copy(destination, source, f.minimum(byte_size - start, _COPY_TASK_BYTES))
+
+        symbol = self.f.unit.shared_function(("copy", byte_size), KERNEL_PARAMETERS, None, write)
+        self._launch(Launch(symbol, -(-byte_size // _COPY_TASK_BYTES), True), (copy.destination, copy.source))
+
+    def _sequence(self, sequence: SequentialThunk) -> None:
+        is_hot = self.loop_depth > 0 and len(sequence.thunks) <= _LONGEST_INLINED_BODY
+        block_start = self.f.size
+        for thunk in sequence.thunks:
+            if isinstance(thunk, KernelThunk):
+                is_used_once = self.code.kernels[thunk.kernel].calls == 1
+                self._kernel(thunk, _INLINE_CYCLES if is_used_once else _COPIED_CYCLES if is_hot else -1)
+            else:
+                self.emit(thunk)
+            if self.f.size - block_start > _BLOCK_SIZE:
+                self._poll()
+                block_start = self.f.size
+
+    def _kernel(self, thunk: KernelThunk, inline_cycles: int) -> None:
+        f, buffers = self.f, (*thunk.operands, *thunk.results, thunk.workspace)
+        for number, phase in enumerate(self.code.kernels[thunk.kernel].kernel.phases):
+            if phase.tasks == 1 and phase.cycles <= inline_cycles:
+                pointers, task = list(map(self.pointer, buffers)), f.constant(S64, 0)
+                self.code.emit_task(
+                    f, phase, self.context, pointers, len(thunk.operands), task, self.local_space
+                )
+            else:
+                self._launch(self.code.launch(thunk, number), buffers)
+
+    def _launch(self, launch: Launch, buffers: Sequence[BufferSlice]) -> None:
+        f, table = self.f, self.table(buffers)
+        if launch.is_parallel:
+            pool, kernel = read_context(f, self.context, Context.PARALLEL_FOR), f.symbol(f"@{launch.symbol}")
+            tasks = f.constant(S64, launch.tasks)
+            f.call(pool, None, self.context, kernel, table, tasks, self.local_space, self.stride)
+        elif launch.tasks:
+            with f.loop(0, launch.tasks) as task:
+                f.call(launch.symbol, None, self.context, table, task, self.local_space)
+
+    def _loop(self, loop: WhileThunk) -> None:
+        f = self.f
+        self.loop_depth += 1
+        if loop.trip_count is None:
+            with f.forever() as forever:
+                self.emit(loop.condition)
+                forever.exit_if(f.load(U8, self.pointer(loop.flag)).eq(0))
+                self.emit(loop.body)
+                self._poll()
+        elif loop.trip_count:
+            with f.loop(0, loop.trip_count):
+                self.emit(loop.body)
+                if loop.trip_count > _UNPOLLED_TRIPS or not all(map(self._is_brief, loop.body.thunks)):
+                    self._poll()
+        self.loop_depth -= 1
+
+    def _is_brief(self, thunk: Thunk) -> bool:
+        if isinstance(thunk, KernelThunk):
+            return (
+                sum(phase.cycles for phase in self.code.kernels[thunk.kernel].kernel.phases) <= _INLINE_CYCLES
+            )
+        return isinstance(thunk, CopyThunk) and thunk.source.byte_size <= SMALL_BYTES
+
+    def _poll(self) -> None:
+        f = self.f
+        flag = f.load(POINTER, self.context, Context.CANCEL, since=self.start)
+        with f.when(f.atomic_load(S32, flag, "monotonic").ne(0), is_rare=True):
+            f.ret(Status.CANCELLED)

@@ -1,0 +1,126 @@
+"""All that schedules know of a processor: this machine's, or one that a user names."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from fusel.errors import ArgumentError
+from fusel.loops.machine import Machine
+from fusel.native.target import ARCHITECTURES, Target, describe_target, host_target
+from fusel.runtime.resources import data_cache_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu(Machine):
+    """`benchmarks/machine.py` measures the first group. Vary the others, and run `make bench`."""
+
+    issue_width: int = 2  # Vector arithmetic instructions in a cycle.
+    latency_instructions: int = 8  # That fit between two additions to one accumulator.
+    byte_cycles: tuple[float, ...] = (0, 1 / 64, 1 / 24, 1 / 6)  # From each level of cache, then from memory.
+    run_cycles: float = 80  # Until the prefetcher follows a new run of addresses.
+    launch_cycles: float = 3_000  # To hand a kernel's tasks to the other threads, and wait for them.
+
+    parallel_cycles: float = 30_000  # Below this, waking another thread costs more than it saves.
+    task_cycles: float = 100  # For each stage of each tile.
+    access_instructions: float = 0.15  # Of a load or store, while its own ports are not the limit.
+    loop_instructions: float = 0.4  # Of one trip.
+    prefetched_streams: int = 8  # Rows read side by side that the hardware still follows.
+
+    @property
+    def trusted_bytes(self) -> tuple[int, int, int]:
+        """What each level holds for a kernel, beside its other operands and, in the last, other cores."""
+        first, second, third = self.cache_bytes
+        return first * 3 // 4, second * 5 // 8, third // 4
+
+    @property
+    def panel_bytes(self) -> int:
+        """Of a packed operand, which stays in the nearest caches."""
+        return self.cache_bytes[1] // 8
+
+
+class _Model(NamedTuple):
+    features: str  # That schedules may count on.
+    cache_kib: tuple[int, int, int]  # Where there is no third level, it repeats the second.
+
+
+_V1 = "+sse,+sse2"
+_V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt"
+_V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+_USUAL_KIB = (32, 512, 32 << 10)
+
+# The CPUs that may be asked for, the default first. A name that LLVM does not know can end the process, so
+# no other name ever reaches it.
+CPUS = {
+    "x86_64": {
+        "x86-64-v3": _Model(_V3, _USUAL_KIB),
+        "x86-64": _Model(_V1, _USUAL_KIB),
+        "x86-64-v2": _Model(_V2, _USUAL_KIB),
+        "x86-64-v4": _Model(_V4, (32, 1024, 32 << 10)),
+        "haswell": _Model(_V3, (32, 256, 8 << 10)),
+        "skylake": _Model(_V3, (32, 256, 8 << 10)),
+        "alderlake": _Model(_V3, (48, 1280, 24 << 10)),
+        "znver2": _Model(_V3, (32, 512, 16 << 10)),
+        "znver3": _Model(_V3, _USUAL_KIB),
+        "skylake-avx512": _Model(_V4, (32, 1024, 32 << 10)),
+        "icelake-server": _Model(_V4, (48, 1280, 32 << 10)),
+        "sapphirerapids": _Model(_V4, (48, 2048, 32 << 10)),
+        "znver4": _Model(_V4, (32, 1024, 32 << 10)),
+        "znver5": _Model(_V4, (48, 1024, 32 << 10)),
+    },
+    "aarch64": {
+        "generic": _Model("+neon", _USUAL_KIB),
+        "cortex-a53": _Model("+neon", (32, 512, 512)),
+        "cortex-a55": _Model("+neon", (32, 128, 2 << 10)),
+        "cortex-a72": _Model("+neon", (32, 1024, 1024)),
+        "cortex-a76": _Model("+neon", (64, 512, 2 << 10)),
+        "neoverse-n1": _Model("+neon", (64, 1024, 32 << 10)),
+        "neoverse-n2": _Model("+neon", (64, 1024, 32 << 10)),
+        "neoverse-v1": _Model("+neon", (64, 1024, 32 << 10)),
+        "neoverse-v2": _Model("+neon", (64, 1024, 32 << 10)),
+        "apple-m1": _Model("+neon", (128, 3 << 10, 12 << 10)),
+    },
+}
+_LINUX_TRIPLE = re.compile(r"(x86_64|amd64|aarch64|arm64)(?:(?:-unknown|-pc)?-linux(?:-gnu)?)?")
+
+
+@cache
+def host_cpu() -> Cpu:
+    """Caches that the system does not tell are those of the CPU's name, or else usual ones."""
+    target = host_target()
+    model = CPUS.get(target.architecture, {}).get(target.cpu, _Model("", _USUAL_KIB))
+    told = data_cache_bytes()
+    return _describe(target, [told.get(level, kib << 10) for level, kib in enumerate(model.cache_kib, 1)])
+
+
+def choose_cpu(triple: str | None, name: str | None) -> Cpu:
+    """The CPU that a user names. By default it has this machine's architecture, and is a widespread one."""
+    host = host_target()
+    if triple is None:
+        architecture, triple = host.architecture, host.triple
+    elif isinstance(triple, str) and (named := _LINUX_TRIPLE.fullmatch(triple)):
+        architecture = ARCHITECTURES.get(named[1], named[1])
+        triple = f"{architecture}-unknown-linux-gnu"
+    else:
+        raise ArgumentError(
+            f"there is no target {triple!r}; fusel has x86_64-linux-gnu and aarch64-linux-gnu"
+        )
+    known = [*CPUS.get(architecture, {}), *["native"] * (architecture == host.architecture)]
+    if name is not None and not (isinstance(name, str) and name in known):
+        raise ArgumentError(f"there is no CPU {name!r} for {architecture}; fusel has {', '.join(known)}")
+    if (name := name or known[0]) == "native":
+        return _describe(describe_target(triple, host.cpu, host.features), list(host_cpu().cache_bytes))
+    model = CPUS[architecture][name]
+    return _describe(describe_target(triple, name, model.features), [kib << 10 for kib in model.cache_kib])
+
+
+def _describe(target: Target, cache_bytes: list[int]) -> Cpu:
+    return Cpu(
+        target.triple,
+        target.cpu,
+        target.features,
+        target.vector_bytes,
+        target.vector_registers,
+        cache_bytes=tuple(cache_bytes),
+    )

@@ -1,0 +1,184 @@
+"""Chooses how a stage runs on a CPU core: its vector axis, register block, packing and sweeps.
+
+One search serves every stage. A matrix micro-kernel is simply the block that shares the most loads, and a
+tiled transpose the one that makes strided loads cheap.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from fusel.backends.cpu.costs import RowWork, StageCosts, VectorCosts
+from fusel.backends.cpu.machine import Cpu
+from fusel.index.expr import Variable
+from fusel.loops import ir
+from fusel.loops.reducers import Reducer
+from fusel.loops.sizes import even_size
+
+_CODE_PRICE = 200  # How many executed instructions one more compiled instruction has to save.
+_SIZE_TOLERANCE = 0.0003  # And the share of the cost that it has to save.
+_OFTEN = 100  # Repeats from which a tiny stage is unrolled, so that its buffers can live in registers.
+_MOST_UNROLLED, _TINY_POINTS, _TINY_SCALARS = 160, 128, 16
+_SHORT_BODY = 40
+_MOST_SCALARS = 4  # So few points are quickest one by one.
+_SUM_TERMS, _PRODUCT_TERMS = 128, 1024  # The most that one accumulator adds in a row.
+
+
+@dataclass
+class Schedule:
+    """The loops are: sweeps, `outer` axes, packing, `inner` axes, reduced axes, and then one block."""
+
+    vector: Variable | None
+    lanes: int
+    block: dict[Variable, int]  # Elements along each axis; 1 for the others.
+    cycles: float
+    packed: ir.Node | None  # Copied to a contiguous panel, which the inner axes reuse.
+    outer: tuple[Variable, ...] = ()
+    inner: tuple[Variable, ...] = ()
+    # A long reduction goes over the results several times, adding this much of each reduced axis.
+    sweep: dict[Variable, int] = field(default_factory=dict)
+    width: int = 1  # Elements in one value: a power of two of vectors, which LLVM then interleaves.
+    ways: int = 1  # Accumulators for each result, so that additions overlap.
+
+    def count_points(self, sizes: Mapping[Variable, int]) -> int:
+        """The vectors in a box of these sizes."""
+        return math.prod(
+            -(-size // self.lanes) if axis is self.vector else size for axis, size in sizes.items()
+        )
+
+
+def choose_schedule(stage: ir.Stage, cpu: Cpu, repeats: float) -> Schedule:
+    """`repeats` is how often the stage is expected to run, which says how much code it deserves."""
+    costs = StageCosts(stage)
+    reducer = Reducer(stage.reduction) if stage.reduction else None
+    best = None
+    for option in _vector_options(costs, reducer, cpu):
+        for across, vectors, rows, work in _blocks(option, cpu):
+            cost, size = option.estimate(work, across.extent if across else 1, vectors, rows)
+            score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
+            if best is None or score < best[0]:
+                best = score, cost, option, ((option.vector, vectors * option.lanes), (across, rows))
+    assert best
+    _, cost, option, sizes = best
+    schedule = Schedule(
+        option.vector, option.lanes, {a: n for a, n in sizes if a}, cost / cpu.issue_width, option.packed
+    )
+    _unroll(schedule, costs, repeats, option.is_contiguous and option.lanes > 1)
+    dependent = schedule.packed.variables if schedule.packed else frozenset()
+    schedule.outer = tuple(
+        sorted((a for a in stage.axes if a in dependent), key=lambda a: a is schedule.vector)
+    )
+    schedule.inner = tuple(axis for axis in stage.axes if axis not in dependent)
+    if reducer:
+        schedule.ways = _count_ways(schedule, stage, cpu) if reducer.may_reorder else 1
+        schedule.sweep = _sweep_sizes(schedule, stage, _terms_per_sweep(schedule, costs, reducer, cpu))
+    _widen(schedule, costs, option.is_contiguous)
+    return schedule
+
+
+def _vector_options(costs: StageCosts, reducer: Reducer | None, cpu: Cpu) -> list[VectorCosts]:
+    stage = costs.stage
+    axes = [*stage.axes, *(stage.reduced if reducer and reducer.may_reorder else ())]
+    if stage.is_scatter:  # Lanes have to write different elements, and pass or fail together.
+        axes = [
+            a for a in axes if stage.stores[0].stride(a) and not any(a in g.variables for g in stage.guards)
+        ]
+    axes = [axis for axis in reversed(axes) if axis.extent > 1 and costs.point_count > _MOST_SCALARS]
+    options = [VectorCosts(costs, axis, cpu) for axis in axes]
+    good = [option for option in options if option.is_contiguous and option.length >= 2 * option.lanes]
+    return good or [*options, VectorCosts(costs, None, cpu)]
+
+
+def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, int, int, RowWork]]:
+    """The blocks worth pricing: some vectors, by some rows across another axis."""
+    stage = option.stage
+    needed = -(-option.length // option.lanes)
+    registers = cpu.vector_registers // (len(stage.reduction.results) if stage.reduction else 1)
+    counts = (1, 2, 3, 4, 8) if stage.reduction else (1, 2, 4)
+    widths = sorted({min(count, needed) for count in counts if count == 1 or count < registers})
+    work = option.row_work(None)
+    yield from ((None, vectors, 1, work) for vectors in widths)
+    others = [axis for axis in reversed(stage.axes) if axis is not option.vector and axis.extent > 1]
+    for across in () if stage.is_scatter else others:
+        work = option.row_work(across)
+        shares = work.shared_fraction >= (0.25 if stage.reduction else 1)
+        if work.is_square:
+            yield across, 1, option.lanes, work
+        elif not stage.reduction:
+            yield from [(across, 1, min(4, across.extent), work)] * shares
+        elif shares or (needed < 4 and across is others[0]):
+            for vectors in widths[: 4 if shares else 1]:
+                most = min((registers - vectors - 1) // vectors, across.extent, 12 if shares else 4)
+                heights = {most, most - 1, most - 2, 4, 8}
+                yield from ((across, vectors, rows, work) for rows in sorted(heights) if 1 < rows <= most)
+
+
+def _unroll(schedule: Schedule, costs: StageCosts, repeats: float, is_contiguous: bool) -> None:
+    """Grow the block over a whole tiny stage, or over a short innermost reduced axis."""
+    stage = costs.stage
+    whole = {axis: axis.extent for axis in stage.axes + stage.reduced}
+    size = schedule.count_points(whole) * costs.body_size
+    is_tiny = stage.reduction or costs.point_count <= (_TINY_POINTS if is_contiguous else _TINY_SCALARS)
+    if is_tiny and not stage.is_scatter and size <= (_MOST_UNROLLED if repeats >= _OFTEN else 10):
+        schedule.block, schedule.packed = whole, None
+    elif (
+        stage.reduced
+        and schedule.cycles * repeats > 100_000
+        and (last := stage.reduced[-1]) not in schedule.block
+    ):
+        size = schedule.count_points(schedule.block) * last.extent * costs.body_size
+        if last.extent <= 8 and size <= _MOST_UNROLLED:
+            schedule.block[last] = last.extent
+
+
+def _widen(schedule: Schedule, costs: StageCosts, is_contiguous: bool) -> None:
+    length = schedule.block[schedule.vector] if schedule.vector else 1
+    most = 2 if costs.body_size >= _SHORT_BODY else 4 if is_contiguous else 1
+    vectors = math.gcd(length // schedule.lanes, most) if length % schedule.lanes == 0 else 1
+    schedule.width = schedule.lanes * vectors
+    if schedule.vector in costs.stage.reduced:
+        schedule.ways = max(1, schedule.ways // vectors)
+
+
+def _count_ways(schedule: Schedule, stage: ir.Stage, cpu: Cpu) -> int:
+    results = schedule.count_points(
+        {axis: size for axis, size in schedule.block.items() if axis in stage.axes}
+    )
+    terms = schedule.count_points(schedule.block) // results
+    is_one_block = all(schedule.block.get(axis) == axis.extent for axis in stage.reduced)
+    return max(1, min(terms // 3 if is_one_block else terms, cpu.latency_instructions // results))
+
+
+def _terms_per_sweep(schedule: Schedule, costs: StageCosts, reducer: Reducer, cpu: Cpu) -> int:
+    """Bounded by rounding error, by the size of the panel, and by what the prefetcher follows."""
+    stage = costs.stage
+    terms = math.prod(axis.extent for axis in stage.reduced)
+    if reducer.is_float_sum:
+        accumulators = schedule.ways * (schedule.lanes if schedule.vector in stage.reduced else 1)
+        terms = min(terms, accumulators * (_PRODUCT_TERMS if stage.is_product else _SUM_TERMS))
+    if schedule.packed:
+        width = math.prod(schedule.block.get(axis, 1) for axis in schedule.outer)
+        return min(terms, cpu.panel_bytes // (width * schedule.packed.dtype.byte_size))
+    if terms > 2 * cpu.prefetched_streams and any(
+        _walks_columns(load, schedule, costs, cpu) for load in costs.accesses
+    ):
+        return cpu.prefetched_streams
+    return terms
+
+
+def _walks_columns(load: ir.Access, schedule: Schedule, costs: StageCosts, cpu: Cpu) -> bool:
+    """Whether a block takes a small piece from each of many long rows, which are not in cache."""
+    vector, reuse = schedule.vector, costs.reuse(load)
+    if vector is None or vector in costs.stage.reduced or load.stride(vector) != 1 or reuse >= 16:
+        return False
+    has_long_rows = (load.stride(costs.stage.reduced[-1]) or 0) >= vector.extent > schedule.block[vector]
+    return has_long_rows and load.buffer.byte_size > cpu.trusted_bytes[0]
+
+
+def _sweep_sizes(schedule: Schedule, stage: ir.Stage, terms: int) -> dict[Variable, int]:
+    sizes = {}
+    for axis in reversed(stage.reduced):
+        step = schedule.block.get(axis, 1)
+        sizes[axis] = axis.extent if axis.extent <= max(terms, step) else even_size(axis.extent, terms, step)
+        terms = max(1, terms // sizes[axis])
+    return sizes

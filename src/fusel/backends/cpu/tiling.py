@@ -1,0 +1,190 @@
+"""What a group of stages costs when it runs tile by tile, and the tile size that makes it cheapest.
+
+A tile is a task for one thread. Small tiles balance the load and keep intermediate values in cache; large
+ones read shared operands less often and in longer runs. Fusion asks the same question to see whether two
+groups should become one kernel.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fusel.backends.cpu.machine import Cpu
+from fusel.backends.cpu.schedule import choose_schedule
+from fusel.index.expr import Variable
+from fusel.loops import ir
+from fusel.loops.lower import Lowered
+from fusel.loops.members import Member
+from fusel.loops.points import CACHE_LINE
+from fusel.loops.sizes import even_size
+from fusel.loops.transform import digit_stride, edges, stride_between_edges
+
+_VERSION_SHARE = 0.015  # What compiling the code again, for a smaller last tile, has to save.
+_LARGEST_LOCAL_BYTES = 8 << 20
+
+
+def traffic_cycles(byte_count: float, footprint: float, cpu: Cpu) -> float:
+    return byte_count * cpu.byte_cycles[bisect_left(cpu.trusted_bytes, footprint)]
+
+
+@dataclass(frozen=True)
+class AxisProfile:
+    extent: int
+    step: int  # Of the register block that the stage would like.
+    unit: int  # Of any register block: the lanes along a vector axis, and 1 along the others.
+    cut_cycles: float  # What each further part costs.
+
+
+@dataclass(frozen=True)
+class StageProfile:
+    cycles: float
+    axes: dict[int, AxisProfile]  # By position, for the axes that can be tiled.
+    touched_bytes: dict[ir.Buffer, int]
+    digits: dict[tuple[ir.Buffer, int], int]  # The stride of each axis that partitions a buffer.
+
+
+@lru_cache(maxsize=4096)
+def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
+    stage = lowered.stage
+    by_buffer: dict[ir.Buffer, list[ir.Access]] = {}
+    for access in stage.accesses:
+        by_buffer.setdefault(access.buffer, []).append(access)
+    touched = {
+        buffer: min(buffer.element_count, sum(map(_distinct_count, accesses))) * buffer.dtype.byte_size
+        for buffer, accesses in by_buffer.items()
+    }
+    schedule = choose_schedule(stage, cpu, repeats=1)
+    digits, axes = {}, {}
+    for number, axis in enumerate(stage.axes):
+        cut_cycles = 0.0
+        for buffer, accesses in by_buffer.items():
+            if stride := digit_stride(accesses, axis):
+                digits[buffer, number] = stride
+            cut_cycles += _cut_cycles(accesses[0], axis, touched[buffer], accesses[0] is schedule.packed, cpu)
+        if stage.is_scatter:  # Each part goes through all the indices again.
+            cut_cycles += (
+                0 if any(axis in g.variables for g in stage.guards) else 4 * stage.point_count / axis.extent
+            )
+        if not stage.is_scatter or (lowered.results[0], number) in digits:
+            step = schedule.block.get(axis, 1)
+            if axis is schedule.vector and not stage.reduction:  # Two threads never write one cache line.
+                step = CACHE_LINE // stage.stores[0].dtype.byte_size
+            axes[number] = AxisProfile(
+                axis.extent, step, schedule.lanes if axis is schedule.vector else 1, cut_cycles
+            )
+    # The schedule was priced for computing every piece of a concatenation at every point.
+    pieces = max(map(len, edges(stage).values()), default=0) + 1
+    return StageProfile(schedule.cycles / (pieces if pieces > 4 else 1), axes, touched, digits)
+
+
+def _distinct_count(access: ir.Access) -> int:
+    return math.prod(axis.extent for axis in access.variables)
+
+
+def _cut_cycles(access: ir.Access, axis: Variable, byte_count: int, is_packed: bool, cpu: Cpu) -> float:
+    if axis not in access.variables:
+        return traffic_cycles(byte_count, byte_count, cpu) + byte_count / 12 * is_packed
+    stride = abs(stride_between_edges(access, axis) or 0) * access.dtype.byte_size
+    runs = byte_count / (axis.extent * max(stride, CACHE_LINE // 16)) if stride else 0
+    return runs * (cpu.run_cycles if byte_count > cpu.trusted_bytes[1] else 4)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    extents: tuple[int, ...]
+    sizes: tuple[int, ...]
+    cycles: float  # Of all tiles together.
+    time: float  # What is minimised: the cycles, with a charge for uneven or absent threading.
+
+
+def choose_tiling(members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> Tiling:
+    """`private` names the arrays that nothing outside the group reads, which exist only a tile at a time."""
+    numbers: dict[Hashable, int] = {}
+
+    def renamed(keys: Sequence[Hashable]) -> tuple[int, ...]:
+        return tuple([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    plain = tuple(Member(m.lowered, renamed(m.operands), renamed(m.results), m.axes) for m in members)
+    return _best_tiling(plain, frozenset(numbers[key] for key in private), cpu)
+
+
+@lru_cache(maxsize=1024)  # The layers of a model ask the same questions again and again.
+def _best_tiling(members: tuple[Member, ...], private: frozenset[Hashable], cpu: Cpu) -> Tiling:
+    profiles = [profile_stage(member.lowered, cpu) for member in members]
+    outside: dict[Hashable, int] = {}
+    revisited = local_bytes = (
+        0  # Bytes that a later stage of the same tile touches again; bytes of `private`.
+    )
+    kept: dict[Hashable, int] = {}
+    seen: set[Hashable] = set()
+    for member, profile in zip(members, profiles, strict=True):
+        for key, buffer in member.arrays():
+            byte_count = profile.touched_bytes.get(buffer, 0)
+            if key not in private:
+                outside[key] = max(outside.get(key, 0), byte_count)
+            elif key not in seen:
+                local_bytes += byte_count
+            if key in private or key in seen:
+                revisited += byte_count
+                kept[key] = byte_count if all((buffer, axis) in profile.digits for axis in member.axes) else 0
+            seen.add(key)
+    fixed = sum(profile.cycles for profile in profiles) + sum(
+        traffic_cycles(n, n, cpu) for n in outside.values()
+    )
+    axes = [
+        _shared_axis(
+            [(p.cycles, p.axes[member.axes[n]]) for member, p in zip(members, profiles, strict=True)]
+        )
+        for n in range(len(members[0].axes))
+    ]
+    extents, footprint = tuple(axis.extent for axis in axes), sum(kept.values())
+
+    def estimate(sizes: tuple[int, ...]) -> Tiling:
+        parts = [-(-extent // size) for extent, size in zip(extents, sizes, strict=True)]
+        tasks, share = math.prod(parts), math.prod(sizes) / math.prod(extents)
+        cycles = (
+            fixed
+            + traffic_cycles(revisited, footprint * share, cpu)
+            + (tasks - 1) * cpu.task_cycles * len(members)
+        )
+        cycles += sum(axis.cut_cycles * (count - 1) for axis, count in zip(axes, parts, strict=True))
+        if local_bytes * share > _LARGEST_LOCAL_BYTES:
+            cycles += local_bytes * share
+        versions = math.prod(1 + (extent % size > 0) for extent, size in zip(extents, sizes, strict=True))
+        time = cycles * (1 + _VERSION_SHARE * (versions - 1))
+        is_parallel = tasks > 1 and fixed >= cpu.parallel_cycles
+        return Tiling(
+            extents, sizes, cycles, time * (0.5 + share / 2) + cpu.launch_cycles if is_parallel else time
+        )
+
+    best = current = estimate(extents)
+    while fixed >= cpu.parallel_cycles and current.time < 2 * best.time:
+        halved = [
+            _halve(current.sizes, n, axis) for n, axis in enumerate(axes) if current.sizes[n] > axis.step
+        ]
+        if not halved:
+            break
+        current = min(map(estimate, halved), key=lambda tiling: tiling.time)
+        best = current if current.time < best.time else best
+    return best
+
+
+def _shared_axis(views: Sequence[tuple[float, AxisProfile]]) -> AxisProfile:
+    """One axis as all stages see it; those that take little of the time have no say in the step."""
+    total = sum(cycles for cycles, _ in views)
+    steps = [axis.step for cycles, axis in views if cycles >= total / (4 * len(views))]
+    step = math.lcm(*steps) if math.lcm(*steps) <= 4 * max(steps) else max(steps)
+    unit = max(axis.unit for cycles, axis in views if axis.step in steps)
+    return AxisProfile(views[0][1].extent, step, unit, sum(axis.cut_cycles for _, axis in views))
+
+
+def _halve(sizes: tuple[int, ...], number: int, axis: AxisProfile) -> tuple[int, ...]:
+    """Tiles of one size need their code only once, which is worth an uneven register block in each."""
+    half = -(-sizes[number] // (2 * axis.step)) * axis.step
+    size = even_size(axis.extent, half, axis.step)
+    if axis.extent % size:
+        divisor = even_size(axis.extent, min(half * 9 // 8, sizes[number] - 1), axis.unit)
+        size = divisor if axis.extent % divisor == 0 and 2 * axis.step <= divisor < sizes[number] else size
+    return (*sizes[:number], size, *sizes[number + 1 :])

@@ -1,1 +1,0 @@
-"""From one scheduled instruction to a kernel."""

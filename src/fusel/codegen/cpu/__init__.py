@@ -1,1 +1,0 @@
-"""Schedules and library routines for CPUs."""

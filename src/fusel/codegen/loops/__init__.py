@@ -1,1 +1,0 @@
-"""The loop IR: stages whose values are functions of an index, independent of any target."""

@@ -1,1 +1,0 @@
-"""Compiles for NVIDIA GPUs, with the passes, buffer assignment and thunks that every target shares."""

@@ -1,0 +1,109 @@
+"""The disk cache of compiled programs. Whatever goes wrong with it costs a compile and nothing else.
+
+An entry is one container, renamed into place, so there are no locks to go stale. It is code: it is used only
+if this user alone could have written it, and if it names the key that was asked for.
+"""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from fusel.compiler.store.container import Content, read_container, write_container
+from fusel.compiler.store.files import PARTIAL_PATTERN, replacing
+from fusel.compiler.store.image_sections import code_origin, decode_image, encode_image
+from fusel.errors import FuselError
+from fusel.hlo.shape import TOKEN
+from fusel.native.backend import emit_object
+from fusel.native.target import Target
+from fusel.runtime.image import Image, Interface
+
+# A key's first digit names one of 16 shelves. Each is bounded alone, so that a write looks at few files.
+_SHELF_BYTES = 64 << 20
+_SHELF_ENTRIES = 512
+_ABANDONED_SECONDS = 3600
+_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.fusel|({PARTIAL_PATTERN})")
+
+
+def cached_image(digest: Callable[[], bytes], target: Target, build: Callable[[], Image]) -> Image:
+    """The stored image of the program that `digest` names, or else the one that `build` compiles."""
+    folder = _cache_folder()
+    origin = None if folder is None else code_origin(target)
+    if folder is None or origin is None:
+        return build()
+    key = hashlib.sha256(origin + b"\0" + digest()).hexdigest()
+    path = folder / key[0] / f"{key}.fusel"
+    with suppress(OSError, FuselError):
+        if image := _fetch(path, target):
+            return image
+    image = build()
+    with suppress(OSError):
+        _store(path, encode_image(image, target))
+    return image
+
+
+def cached_object(name: str, target: Target, build: Callable[[], bytes]) -> bytes:
+    """The same for code of fusel's own, which is stored as an image that takes and needs nothing."""
+    nothing = Interface((), TOKEN, (), 0, 0, 0, (), ())
+    return cached_image(name.encode, target, lambda: Image(build(), nothing)).object_code
+
+
+def emit_cached_object(text: str, target: Target) -> bytes:
+    return cached_object(text, target, lambda: emit_object(text, target))
+
+
+def _cache_folder() -> Path | None:
+    if os.environ.get("FUSEL_CACHE", "").strip().lower() in ("0", "off", "false", "no"):
+        return None
+    if chosen := os.environ.get("FUSEL_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    with suppress(RuntimeError):
+        folder = platformdirs.user_cache_path("fusel")
+        if folder.is_absolute():  # It starts with a literal ~ for a user who has no home.
+            return folder
+    return None
+
+
+def _fetch(path: Path, target: Target) -> Image | None:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not file.seekable():
+            return None
+        sections = read_container(file)
+        with suppress(OSError):
+            os.utime(file.fileno())  # Eviction goes by this.
+    return decode_image(sections, target) if bytes(sections.get("key", b"")) == path.stem.encode() else None
+
+
+def _store(path: Path, sections: Mapping[str, Content]) -> None:
+    if not sections or sum(map(len, sections.values())) >= _SHELF_BYTES:
+        return
+    path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, exist_ok=True)
+    with replacing(path, 0o600) as file:
+        write_container(file, {"key": path.stem.encode(), **sections})
+    _evict(path.parent)
+
+
+def _evict(shelf: Path) -> None:
+    """Keep the most recently used entries that fit. Files that are not fusel's are left alone."""
+    entries = []
+    for name in os.listdir(shelf):
+        if own := _OWN_FILE.fullmatch(name):
+            with suppress(OSError):  # Another process may be evicting too.
+                status = os.lstat(path := os.path.join(shelf, name))
+                if own[1] and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    os.unlink(path)
+                else:
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+    kept_bytes = 0
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+        kept_bytes += size
+        if count > _SHELF_ENTRIES or kept_bytes > _SHELF_BYTES:
+            with suppress(OSError):
+                os.unlink(path)

@@ -1,1 +1,0 @@
-"""Programs on several devices: what talks to what, in which order, and whether that can deadlock."""

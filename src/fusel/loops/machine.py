@@ -1,0 +1,25 @@
+"""What shared passes know of a device. Each backend adds the costs that its own schedules need."""
+
+from dataclasses import dataclass
+
+from fusel.native.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine(Target):
+    """Nothing else about a device shapes code, so a description's `repr` is its part of a cache key."""
+
+    cache_bytes: tuple[int, ...]  # Of each level of data cache, nearest first, as one core sees them.
+    # In arithmetic instructions, for one vector. Time an elementwise chain whole, and cut in two at a value.
+    load_instructions: float = 1
+    store_instructions: float = 2  # While the array fits the second level of cache.
+    far_store_instructions: float = 12  # Beyond that.
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit elements that one instruction works on."""
+        return self.vector_bytes // 4
+
+    def storing_instructions(self, byte_size: int) -> float:
+        """For each vector of an array of this size."""
+        return self.store_instructions if byte_size <= self.cache_bytes[1] else self.far_store_instructions

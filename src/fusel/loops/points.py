@@ -1,0 +1,226 @@
+"""Evaluates the nodes of a stage on a block: the few vectors of points that one loop iteration handles."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusel.index.expr import ZERO, Expr, Variable, recombine
+from fusel.loops import ir
+from fusel.loops.elements import compute_type, element_constant, from_storage, storage_type, to_storage
+from fusel.loops.elementwise import emit_computation, emit_elementwise
+from fusel.loops.indices import Indices
+from fusel.native.builder import Builder
+from fusel.native.types import S32, S64, U64, Type
+from fusel.native.value import Value
+
+Ranges = Mapping[Variable, tuple[Expr, int]]  # A start and a length for each axis.
+WIDEST_SHUFFLED_STRIDE = 4
+CACHE_LINE = 64
+
+
+@dataclass
+class Memory:
+    """The buffers as one stage sees them."""
+
+    f: Builder
+    indices: Indices
+    pointers: dict[ir.Buffer, Value]
+    unchanged: dict[ir.Buffer, Value]  # A snapshot for each buffer that the stage only reads.
+
+
+@dataclass
+class Point:
+    offsets: dict[Variable, int]  # From the block's start, along the axes that have several points.
+    binding: dict[Variable, Expr]
+    lanes: int
+    values: dict[ir.Node, Value]
+
+
+def vector_pieces(length: int, lanes: int, width: int) -> dict[int, int]:
+    """The lanes of the value at each offset. LLVM handles an odd number well only within one register."""
+    pieces, offset = {}, 0
+    while left := length - offset:
+        pieces[offset] = left if left <= lanes else min(width, lanes << (left // lanes).bit_length() - 1)
+        offset += pieces[offset]
+    return pieces
+
+
+class Block:
+    """Nodes that do not vary between two points are computed once."""
+
+    def __init__(
+        self, memory: Memory, ranges: Ranges, vector: Variable | None, lanes: int, width: int
+    ) -> None:
+        """A register holds `lanes` elements along `vector`, and one value up to `width` of them."""
+        self._memory = memory
+        self._f = memory.f
+        self._indices = memory.indices
+        self._ranges = ranges
+        self._vector = vector if vector in ranges else None
+        self._pieces = vector_pieces(ranges[self._vector][1], lanes, width) if self._vector else {}
+        self._computed: dict[tuple[object, ...], Value] = {}
+        self._prefetched: set[tuple[ir.Buffer, Expr]] = set()
+        self._starts: dict[Value, Expr] = {}
+        self._columns: dict[tuple[ir.Buffer, Expr, int], list[Value]] = {}
+
+    def points(self) -> Iterator[Point]:
+        """The vector axis varies fastest, and its last points may have fewer lanes."""
+        vector = self._vector
+        steps: dict[Variable, Iterable[int]] = {
+            axis: range(length)
+            for axis, (_, length) in self._ranges.items()
+            if length > 1 and axis is not vector
+        }
+        if vector:
+            steps[vector] = self._pieces
+        lane_numbers: dict[int, Expr] = {1: ZERO}
+        for chosen in itertools.product(*steps.values()):
+            offsets = dict(zip(steps, chosen, strict=True))
+            binding = {axis: start + offsets.get(axis, 0) for axis, (start, _) in self._ranges.items()}
+            lanes = self._pieces[offsets[vector]] if vector else 1
+            if vector:
+                if lanes not in lane_numbers:
+                    numbers = self._f.constant(S32.vector(lanes), range(lanes))
+                    lane_numbers[lanes] = self._indices.variable(numbers, lanes)
+                binding[vector] += lane_numbers[lanes]
+            yield Point(offsets, binding, lanes, {})
+
+    def evaluate(self, nodes: Sequence[ir.Node], point: Point) -> None:
+        """Add `nodes`, which are in order and hold no store, to `point.values`."""
+        values, offsets = point.values, point.offsets.items()
+        for node in nodes:
+            key = (node, *[offset for axis, offset in offsets if axis in node.variables])
+            value = self._computed.get(key)
+            if value is None:
+                value = self._computed[key] = self._compute(node, [values[o] for o in node.operands], point)
+            values[node] = value
+            if isinstance(node, ir.Start):
+                if value not in self._starts:
+                    self._starts[value] = self._indices.variable(value, node.variable.extent)
+                point.binding[node.variable] = self._starts[value]
+
+    def _compute(self, node: ir.Node, operands: list[Value], point: Point) -> Value:
+        f = self._f
+        match node:
+            case ir.Apply():
+                return emit_elementwise(f, node.instruction, operands)
+            case ir.Load():
+                return self.load(node, point)
+            case ir.Constant():
+                return element_constant(f, node.element)
+            case ir.Combine():
+                return emit_computation(f, node.computation, operands)[node.number]
+            case ir.Position():
+                return self._indices.value(self._bound(node, point)).to(compute_type(node.dtype))
+            case ir.Choose():
+                test = self._bound(node, point)
+                if test.low >= 0 or test.high < 0:
+                    return operands[test.high < 0]
+                return f.select(self._indices.value(test) >= 0, operands[0], operands[1])
+            case ir.Start():
+                return _clamp(f, operands[0], node.variable.high)
+        assert isinstance(node, ir.Fits)
+        return operands[0].to(S64 if operands[0].type.is_signed else U64).bitcast(U64) < node.extent
+
+    def _bound(self, node: ir.Node, point: Point) -> Expr:
+        return recombine(node.expr.substitute(point.binding))
+
+    def load(self, access: ir.Access, point: Point) -> Value:
+        address, element = self._bound(access, point), storage_type(access.dtype)
+        if not self._indices.vector_variables(address):
+            return from_storage(self._read(access.buffer, address, element), access.dtype)
+        first, stride = self._progression(access, address)
+        lanes = point.lanes
+        if stride == 1:
+            value = self._read(access.buffer, first, element.vector(lanes))
+        elif stride and (across := self._square_axis(access, point)):
+            value = self._read_column(access.buffer, first, stride, lanes, point.offsets[across] % lanes)
+        elif stride and abs(stride) <= min(WIDEST_SHUFFLED_STRIDE, lanes // 2):
+            value = self._read_shuffled(access.buffer, first, stride, lanes)
+        else:
+            since = self._memory.unchanged.get(access.buffer)
+            places = self._lane_addresses(access, address, lanes)
+            value = self._f.pack([self._f.load(element, place, since=since) for place in places])
+        return from_storage(value, access.dtype)
+
+    def store(self, access: ir.Access, value: Value, point: Point) -> None:
+        f, address = self._f, self._bound(access, point)
+        value = f.splat(to_storage(value), point.lanes)
+        first, stride = self._progression(access, address)
+        if point.lanes == 1 or stride == 1:
+            f.store(value, self._pointer(access.buffer, first))
+        else:
+            for lane, place in enumerate(self._lane_addresses(access, address, point.lanes)):
+                f.store(f.lane(value, lane), place)
+
+    def prefetch(self, access: ir.Prefetch, point: Point) -> None:
+        first, _ = self._progression(access, self._bound(access, point))
+        for offset in range(0, point.lanes, CACHE_LINE // access.dtype.byte_size):
+            if (access.buffer, first + offset) not in self._prefetched:
+                self._prefetched.add((access.buffer, first + offset))
+                self._f.prefetch(self._pointer(access.buffer, first + offset))
+
+    def _progression(self, access: ir.Access, address: Expr) -> tuple[Expr, int | None]:
+        """The first lane's address and the step to the next, where the lanes are evenly spaced."""
+        varying, vector = self._indices.vector_variables(address), self._vector
+        if len(varying) != 1 or any(
+            isinstance(o, ir.Start) and vector in o.variables for o in access.operands
+        ):
+            return address, None
+        (lane,) = varying
+        stride = address.stride(lane)
+        return (address - lane.expr * stride, stride) if stride else (address, None)
+
+    def _lane_addresses(self, access: ir.Access, address: Expr, lanes: int) -> list[Value]:
+        f, element = self._f, storage_type(access.dtype)
+        first, stride = self._progression(access, address)
+        if stride:
+            base = self._pointer(access.buffer, first)
+            return [f.address(base, lane * stride, element) for lane in range(lanes)]
+        varying = self._indices.vector_variables(address)
+        shared = Expr(tuple(term for term in address.terms if term[0].variables.isdisjoint(varying)), 0)
+        base, offsets = self._pointer(access.buffer, shared), self._indices.value(address - shared)
+        return [f.address(base, f.lane(offsets, lane), element) for lane in range(lanes)]
+
+    def _square_axis(self, access: ir.Access, point: Point) -> Variable | None:
+        """An unrolled axis along which the access is contiguous, and which makes squares with the lanes."""
+        lanes = point.lanes
+        if lanes & (lanes - 1) or access.buffer not in self._memory.unchanged:
+            return None
+        axes = (axis for axis in point.offsets if self._ranges[axis][1] % lanes == 0)
+        return next((axis for axis in axes if access.stride(axis) == 1), None)
+
+    def _read_column(self, buffer: ir.Buffer, first: Expr, stride: int, lanes: int, column: int) -> Value:
+        corner = first - column
+        if (buffer, corner, stride * lanes) not in self._columns:
+            type = storage_type(buffer.dtype).vector(lanes)
+            rows = [self._read(buffer, corner + row * stride, type) for row in range(lanes)]
+            self._columns[buffer, corner, stride * lanes] = self._f.transpose(rows)
+        return self._columns[buffer, corner, stride * lanes][column]
+
+    def _read_shuffled(self, buffer: ir.Buffer, first: Expr, stride: int, lanes: int) -> Value:
+        """Pick the lanes out of whole vectors, the last of which is moved back so that it stays in bounds."""
+        type, span = storage_type(buffer.dtype).vector(lanes), abs(stride) * (lanes - 1) + 1
+        lowest = min(0, stride * (lanes - 1))
+        wanted = [lane * stride - lowest for lane in range(lanes)]
+        value = self._f.poison(type)
+        for start in (min(start, span - lanes) for start in range(0, span, lanes)):
+            picks = [
+                lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)
+            ]
+            value = self._f.shuffle(value, self._read(buffer, first + (lowest + start), type), picks)
+        return value
+
+    def _read(self, buffer: ir.Buffer, address: Expr, type: Type) -> Value:
+        return self._f.load(type, self._pointer(buffer, address), since=self._memory.unchanged.get(buffer))
+
+    def _pointer(self, buffer: ir.Buffer, address: Expr) -> Value:
+        return self._indices.address(self._memory.pointers[buffer], address, storage_type(buffer.dtype))
+
+
+def _clamp(f: Builder, index: Value, high: int) -> Value:
+    type = index.type
+    index = f.maximum(index, 0) if type.is_signed else index
+    if high < 2 ** (type.bits - type.is_signed):
+        index = f.minimum(index, high)
+    return index.to(S32 if type.lanes > 1 and high < 2**31 else S64)

@@ -1,0 +1,98 @@
+"""What may be assumed about a reduction's reducer, and how to apply it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusel.analysis.trip_count import integer_limits
+from fusel.hlo import ops
+from fusel.hlo.dtype import Array, DType
+from fusel.hlo.module import Computation
+from fusel.hlo.ops import OpDef
+from fusel.loops import ir
+from fusel.loops.elements import element_constant
+from fusel.loops.elementwise import emit_computation
+from fusel.native.builder import Builder
+from fusel.native.value import Value
+
+_COMMUTATIVE = (ops.ADD, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR, ops.XOR)
+
+
+def commutative_operations(reducer: Computation) -> list[OpDef] | None:
+    """The operation of each result, if each is a commutative one of its own two parameters."""
+    roots = reducer.root.operands if reducer.root.op is ops.TUPLE else (reducer.root,)
+    parameters = reducer.parameters
+    for number, root in enumerate(roots):
+        if root.op not in _COMMUTATIVE or set(root.operands) != set(parameters[number :: len(roots)]):
+            return None
+    return [root.op for root in roots]
+
+
+def identity(op: OpDef, dtype: DType) -> Array:
+    if dtype is DType.PRED:
+        return np.array(op in (ops.MULTIPLY, ops.MINIMUM, ops.AND))
+    least, most = integer_limits(dtype) if dtype.is_integer else (-math.inf, math.inf)
+    values = {ops.ADD: -0.0, ops.MULTIPLY: 1, ops.MAXIMUM: least, ops.MINIMUM: most, ops.AND: least + most}
+    return np.array(values.get(op, 0), dtype.numpy)
+
+
+class Reducer:
+    """Terms may be taken out of order if the reducer commutes, or carries their positions as argmax does.
+
+    Partial results of the second kind are merged in order of position, so that the first of equals wins.
+    """
+
+    def __init__(self, reduction: ir.Reduction) -> None:
+        self._computation = reduction.reducer
+        self._initial = reduction.initial
+        operations = commutative_operations(reduction.reducer) if reduction.reducer else [ops.ADD]
+        self._operations = list(zip(operations or (), reduction.initial, strict=False))
+        positions = (n for n, term in enumerate(reduction.terms) if isinstance(term, ir.Position))
+        self._position = None if operations else next(positions, None)
+        self.may_reorder = bool(operations) or self._position is not None
+        self.is_float_sum = any(op is ops.ADD and node.dtype.is_float for op, node in self._operations)
+        self.has_identity = bool(operations)
+        # Whether every partial result may start from the initial value, since repeating it changes nothing.
+        self.is_initial_neutral = self.has_identity and all(
+            isinstance(node, ir.Constant) and node.element == identity(op, node.dtype)
+            for op, node in self._operations
+        )
+
+    def identities(self, f: Builder) -> list[Value]:
+        return [element_constant(f, identity(op, node.dtype)) for op, node in self._operations]
+
+    def step(self, f: Builder, totals: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
+        if self._computation:
+            return emit_computation(f, self._computation, [*totals, *terms])
+        if self._initial[0].dtype is DType.PRED:
+            return [totals[0] | terms[0] & terms[1]]
+        return [f.multiply_add(terms[0], terms[1], totals[0])]
+
+    def merge(self, f: Builder, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
+        if not self._computation:
+            return [first[0] | second[0] if self._initial[0].dtype is DType.PRED else first[0] + second[0]]
+        if self._position is not None:
+            in_order = first[self._position] <= second[self._position]
+            pairs = list(zip(first, second, strict=True))
+            first, second = ([f.select(in_order, *pair[::step]) for pair in pairs] for step in (1, -1))
+        return emit_computation(f, self._computation, [*first, *second])
+
+    def merge_all(self, f: Builder, partials: Sequence[Sequence[Value]]) -> Sequence[Value]:
+        """Pairwise, which is both the shortest chain and the most accurate."""
+        while len(partials) > 1:
+            merged = [self.merge(f, x, y) for x, y in zip(partials[::2], partials[1::2], strict=False)]
+            partials = [*merged, *partials[2 * len(merged) :]]
+        return partials[0]
+
+    def merge_lanes(self, f: Builder, totals: Sequence[Value]) -> Sequence[Value]:
+        odd_lanes = []
+        while (lanes := totals[0].type.lanes) > 1:
+            if lanes % 2:
+                odd_lanes.append([f.lane(total, lanes - 1) for total in totals])
+            half = lanes // 2
+            low, high = (
+                [f.shuffle(total, None, range(at, at + half)) for total in totals] for at in (0, half)
+            )
+            totals = self.merge(f, low, high)
+        return self.merge_all(f, [totals, *odd_lanes])

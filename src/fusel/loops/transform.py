@@ -1,0 +1,205 @@
+"""Changes of a stage's loops that keep its meaning. All are substitutions of its variables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from fusel.hlo.module import post_order
+from fusel.index.expr import ZERO, Binding, Clamp, Expr, Quotient, Remainder, Variable, recombine
+from fusel.loops import ir
+
+Relocation = Callable[[Expr], Expr]
+_MOST_SPLITS = 6
+_SHORT_RUN = 16  # Fewer contiguous elements than this make poor vectors.
+_MOST_REGIONS = 32  # Beyond the pieces of a single concatenation, which add no code.
+_COSTLY_PIECE = 8  # Nodes that are worth a loop of their own, rather than computing and discarding them.
+
+
+def substitute(
+    stage: ir.Stage,
+    binding: Binding,
+    axes: Mapping[Variable, Sequence[Variable]],
+    relocations: Mapping[ir.Buffer, Relocation] | None = None,
+    stand_ins: Mapping[ir.Node, ir.Node] | None = None,
+) -> ir.Stage:
+    """Bind variables, put `axes[old]` in the place of each old loop, and drop choices that bounds decide.
+
+    A relocation maps a buffer's addresses before they are bound. A stand-in replaces a node as it is.
+    """
+    exprs: dict[ir.Node, Expr] = {}
+    new = dict(stand_ins or {})
+
+    def live_operands(node: ir.Node) -> Sequence[ir.Node]:
+        if node in new:
+            return ()
+        expr = node.expr
+        if relocations and isinstance(node, ir.Access) and node.buffer in relocations:
+            expr = relocations[node.buffer](expr)
+        expr = exprs[node] = recombine(expr.substitute(binding)) if expr.terms else expr
+        if isinstance(node, ir.Choose) and (expr.low >= 0 or expr.high < 0):
+            return [node.operands[expr.high < 0]]
+        return node.operands
+
+    for node in post_order(stage.roots, live_operands):
+        if node in new:
+            continue
+        expr = exprs[node]
+        if isinstance(node, ir.Choose) and (expr.low >= 0 or expr.high < 0):
+            new[node] = new[node.operands[expr.high < 0]]
+        else:
+            operands = tuple([new[operand] for operand in node.operands])
+            new[node] = (
+                node if expr is node.expr and operands == node.operands else node.rebuilt(operands, expr)
+            )
+
+    def loops(old: Sequence[Variable]) -> tuple[Variable, ...]:
+        return tuple(part for axis in old for part in axes.get(axis, (axis,)))
+
+    def nodes(old: Sequence[ir.Node]) -> tuple[ir.Node, ...]:
+        return tuple(new[node] for node in old)
+
+    if reduction := stage.reduction:
+        results = cast(tuple[ir.Access, ...], nodes(reduction.results))
+        reduction = ir.Reduction(reduction.reducer, nodes(reduction.terms), nodes(reduction.initial), results)
+    stores = cast(tuple[ir.Store, ...], nodes(stage.stores))
+    return ir.Stage(
+        loops(stage.axes), stores, loops(stage.reduced), reduction, nodes(stage.guards), stage.is_scatter
+    )
+
+
+def restrict(
+    stage: ir.Stage,
+    ranges: Mapping[Variable, tuple[Expr, int]],
+    relocations: Mapping[ir.Buffer, Relocation] | None = None,
+) -> ir.Stage:
+    """The part of a stage where each given axis runs from a start for some length."""
+    parts = {axis: Variable(length) for axis, (_, length) in ranges.items()}
+    binding = {axis: start + parts[axis].expr for axis, (start, _) in ranges.items()}
+    return substitute(stage, binding, {axis: [part] for axis, part in parts.items()}, relocations)
+
+
+def split_axes(stage: ir.Stage) -> ir.Stage:
+    """Replace an axis that a reshape divides by two loops, so that its addresses become linear."""
+    for _ in range(_MOST_SPLITS):
+        found = next(_divisions(stage), None)
+        if found is None:
+            break
+        axis, size = found
+        outer, inner = Variable(axis.extent // size), Variable(size)
+        stage = substitute(stage, {axis: outer.expr * size + inner.expr}, {axis: [outer, inner]})
+    long = [tuple(axis for axis in axes if axis.extent > 1) for axes in (stage.axes, stage.reduced)]
+    return replace(stage, axes=long[0], reduced=long[1])
+
+
+def _divisions(stage: ir.Stage) -> Iterator[tuple[Variable, int]]:
+    for node in stage.nodes:
+        for atom, _ in node.expr.terms:
+            if isinstance(atom, Quotient | Remainder) and atom.operand.constant == 0:
+                for axis, factor in atom.operand.terms:
+                    size = atom.divisor // factor
+                    is_loop = isinstance(axis, Variable) and axis in stage.axes + stage.reduced
+                    if (
+                        is_loop
+                        and size * factor == atom.divisor
+                        and 1 < size <= axis.high
+                        and (axis.high + 1) % size == 0
+                    ):
+                        yield cast(Variable, axis), size
+
+
+def merge_axes(stage: ir.Stage) -> ir.Stage:
+    """Make one loop of neighbours that every expression walks as one, and drop loops of one trip."""
+    exprs = [node.expr for node in stage.nodes if node.expr.terms]
+
+    def walk_as_one(outer: Variable, inner: Variable) -> bool:
+        strides = ((expr.stride(outer), expr.stride(inner)) for expr in exprs)
+        return all(step is not None and leap == step * inner.extent for leap, step in strides)
+
+    binding: dict[Variable, Expr] = {}
+    axes: dict[Variable, list[Variable]] = {}
+    for loops in (stage.axes, stage.reduced):
+        axes |= {axis: [] for axis in loops if axis.extent == 1}
+        long = [axis for axis in loops if axis.extent > 1]
+        extent = 1
+        for axis, inner in zip(long, [*long[1:], None], strict=False):
+            extent *= axis.extent
+            if inner and walk_as_one(axis, inner):
+                binding[axis], axes[axis] = ZERO, []
+                continue
+            if extent > axis.extent:
+                axes[axis] = [Variable(extent)]
+                binding[axis] = axes[axis][0].expr
+            extent = 1
+    return substitute(stage, binding, axes) if axes else stage
+
+
+def edges(stage: ir.Stage) -> dict[Variable, list[int]]:
+    """Where it pays to cut each axis, so that pads and concatenations need no test for each element."""
+    choices = [node for node in stage.nodes if isinstance(node, ir.Choose) and len(node.expr.terms) == 1]
+    if not choices:
+        return {}
+    weight: dict[ir.Node, int] = {}
+    for node in stage.nodes:
+        weight[node] = min(_COSTLY_PIECE, 1 + sum(weight[operand] for operand in node.operands))
+    found: dict[Variable, set[int]] = {axis: set() for axis in stage.axes}
+    urgent = {axis for axis in stage.axes if any(_is_innermost(access, axis) for access in stage.accesses)}
+    for choice in choices:
+        ((axis, factor),), offset = choice.expr.terms, choice.expr.constant
+        if isinstance(axis, Variable) and axis in found:
+            found[axis].add(-(offset // factor) if factor > 0 else offset // -factor + 1)
+            if min(weight[side] for side in choice.operands[:2]) >= _COSTLY_PIECE or len(found[axis]) > 2:
+                urgent.add(axis)
+    chosen: dict[Variable, list[int]] = {}
+    regions = 1
+    for axis in reversed(stage.axes):
+        if found[axis] and axis in urgent and (regions == 1 or regions * len(found[axis]) < _MOST_REGIONS):
+            chosen[axis] = sorted(found[axis])
+            regions *= len(found[axis]) + 1
+    return chosen
+
+
+def cut_at_edges(stage: ir.Stage) -> Iterator[ir.Stage]:
+    """The stage as regions, halving each time so that many pieces take near linear time."""
+    pending = [(stage, {stage.axes.index(axis): cuts for axis, cuts in edges(stage).items()})]
+    while pending:
+        region, remaining = pending.pop()
+        number = next((number for number, cuts in remaining.items() if cuts), None)
+        if number is None or not any(isinstance(node, ir.Choose) for node in region.nodes):
+            yield region
+            continue
+        axis, cuts = region.axes[number], remaining[number]
+        half = len(cuts) // 2
+        edge = cuts[half]
+        after = restrict(region, {axis: (ZERO + edge, axis.extent - edge)})
+        pending.append((after, remaining | {number: [cut - edge for cut in cuts[half + 1 :]]}))
+        pending.append((restrict(region, {axis: (ZERO, edge)}), remaining | {number: cuts[:half]}))
+
+
+def stride_between_edges(access: ir.Access, axis: Variable) -> int | None:
+    """The stride that an access will have once the axis is cut at its edges."""
+    stride = access.stride(axis)
+    if stride is None and access.expr.stride(axis) is None:
+        return _unclamped(access.expr, axis).stride(axis)
+    return stride
+
+
+def _unclamped(expr: Expr, axis: Variable) -> Expr:
+    for atom, factor in expr.terms:
+        if isinstance(atom, Clamp) and atom.variables == axis.variables:
+            expr += (_unclamped(atom.operand, axis) - Expr(((atom, 1),), 0)) * factor
+    return expr
+
+
+def _is_innermost(access: ir.Access, axis: Variable) -> bool:
+    return 0 < abs(stride_between_edges(access, axis) or 0) < _SHORT_RUN
+
+
+def digit_stride(accesses: Sequence[ir.Access], axis: Variable) -> int | None:
+    """The stride `s` for which `address // s % extent` is `axis` in all of `accesses`, if there is one.
+
+    Different values of such an axis touch disjoint parts of the buffer, whatever its dimensions are called.
+    """
+    stride = accesses[0].expr.stride(axis) if accesses else None
+    if stride is None or stride <= 0:
+        return None
+    return stride if all(access.expr // stride % axis.extent == axis.expr for access in accesses) else None
