@@ -1,4 +1,4 @@
-"""Print src/fusel/stablehlo/rules/series.py: Chebyshev series, fitted with mpmath at 60 digits."""
+"""Print src/fusel/hlo/build/series.py: Chebyshev series, fitted with mpmath at 60 digits."""
 
 import mpmath as mp
 

@@ -9,7 +9,8 @@ from fusel.hlo.dtype import DType
 from fusel.tf import Session
 from fusel.tf.clustering.flags import parse_flags
 from fusel.tf.dtypes import HostType
-from fusel.tf.graph import FunctionRef, Graph, Node, parse_tensor
+from fusel.tf.graph import FunctionRef, Node, parse_tensor
+from fusel.tf.model import Graph
 from fusel.tf.pruning import prune
 from fusel.tf.session import Request
 

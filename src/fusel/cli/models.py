@@ -20,8 +20,8 @@ from fusel.tf.clustering.flags import NOTHING, environment_flags
 from fusel.tf.clustering.marks import cluster_of
 from fusel.tf.clustering.summary import summarize
 from fusel.tf.feeds import Feed, choose_signature, find_tensor
-from fusel.tf.formats.models import write_marked
-from fusel.tf.graph import Graph, Signature
+from fusel.tf.loading.models import write_marked
+from fusel.tf.model import Graph, Signature
 from fusel.tf.session import DEFAULT_LEVEL, Request
 
 

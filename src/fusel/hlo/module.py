@@ -217,16 +217,25 @@ class Module:
                 instruction.called = tuple(twins[callee] for callee in instruction.called)
         return Module(self.name, twins[self.entry], dict(self.header), self.path)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """For `copy` and `pickle`, which would otherwise duplicate the opcodes and recurse along chains."""
-        from fusel.hlo.text.parser import parse_hlo
-
-        return parse_hlo, (str(self),)
-
     def __str__(self) -> str:
         from fusel.hlo.text.printer import print_module
 
         return print_module(self)
+
+
+def remove_if_dead(computation: Computation, instruction: Instruction) -> bool:
+    """Remove an instruction that nothing needs, and then whatever only it needed."""
+    removed = False
+    candidates = [instruction]
+    while candidates:
+        candidate = candidates.pop()
+        if candidate.users or candidate is computation.root or isinstance(candidate.attrs, Parameter):
+            continue
+        if candidate in computation.instructions and not candidate.has_effect:
+            candidates += candidate.operands
+            computation.remove(candidate)
+            removed = True
+    return removed
 
 
 def post_order(starts: Iterable[Node], predecessors: Callable[[Node], Iterable[Node]]) -> list[Node]:

@@ -14,7 +14,7 @@ from itertools import islice
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Computation, Instruction, Module
+from fusel.hlo.module import Computation, Instruction, Module, remove_if_dead
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Shape
 
@@ -126,21 +126,6 @@ def replace(
         for operand in operands:
             if not operand.users:
                 remove_if_dead(computation, operand)
-
-
-def remove_if_dead(computation: Computation, instruction: Instruction) -> bool:
-    """Remove an instruction that nothing needs, and then whatever only it needed."""
-    removed = False
-    candidates = [instruction]
-    while candidates:
-        candidate = candidates.pop()
-        if candidate.users or candidate is computation.root or candidate.op is ops.PARAMETER:
-            continue
-        if candidate in computation.instructions and not candidate.has_effect:
-            candidates += candidate.operands
-            computation.remove(candidate)
-            removed = True
-    return removed
 
 
 def _inherit_order(

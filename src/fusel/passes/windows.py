@@ -12,9 +12,9 @@ from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.hlo import ops
 from fusel.hlo.attributes import Convolution, Window, WindowAxis
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.padding import interleave, pad_for_window
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
-from fusel.passes.expand.building import interleave
 from fusel.passes.rewrite import rule
 
 _MOST_PHASES = 16
@@ -95,7 +95,7 @@ def pad_before_reducing(b: Builder, reduction: Instruction[Window]) -> Instructi
     if window == _unpadded(window) or is_prefix_scan(reduction):
         return None
     arrays, initial = reduction.operands[:count], reduction.operands[count:]
-    padded = [_pad(b, x, fill, window) for x, fill in zip(arrays, initial, strict=True)]
+    padded = [pad_for_window(b, x, fill, window) for x, fill in zip(arrays, initial, strict=True)]
     return b.emit(
         ops.REDUCE_WINDOW, *padded, *initial, attrs=Window(_unpadded(window)), called=reduction.called
     )
@@ -110,12 +110,7 @@ def _pad_spatially(
 ) -> Instruction:
     by_axis = dict(zip(attrs.lhs[2:], window, strict=True))
     zero = b.full(Shape(x.array.dtype), 0)
-    return _pad(b, x, zero, [by_axis.get(axis, WindowAxis(1)) for axis in range(x.array.rank)])
-
-
-def _pad(b: Builder, x: Instruction, fill: Instruction, window: Sequence[WindowAxis]) -> Instruction:
-    low, high = [axis.pad_low for axis in window], [axis.pad_high for axis in window]
-    return b.pad(x, fill, low, high, [axis.lhs_dilate - 1 for axis in window])
+    return pad_for_window(b, x, zero, [by_axis.get(axis, WindowAxis(1)) for axis in range(x.array.rank)])
 
 
 RULES = (split_transposed_convolution, pad_before_convolving, pad_before_reducing)

@@ -23,6 +23,7 @@ from fusel.report.page import (
     tally,
 )
 from fusel.tf import graph as tf
+from fusel.tf import model
 from fusel.tf.clustering.clusterer import Cluster, Clustering
 from fusel.tf.clustering.marks import cluster_of
 
@@ -62,7 +63,7 @@ def model_page(path: str, clusterings: Sequence[Clustering]) -> Page:
     return page
 
 
-def clustering_as_marked(graph: tf.Graph) -> Clustering | None:
+def clustering_as_marked(graph: model.Graph) -> Clustering | None:
     """The clusters that a graph's own `_XlaCluster` attributes give, if it has any."""
     members: dict[str | None, list[tf.Node]] = {}
     for node in graph.nodes.values():

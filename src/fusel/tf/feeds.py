@@ -12,7 +12,8 @@ from fusel.hlo.dtype import Array, DType
 from fusel.tf import operations
 from fusel.tf.catalog import FUNCTIONAL, is_known, is_stateful
 from fusel.tf.dtypes import HostType, RefType, numpy_type
-from fusel.tf.graph import Function, Graph, Node, Signature, Tensor, parse_tensor
+from fusel.tf.graph import Function, Node, Tensor, parse_tensor
+from fusel.tf.model import Graph, Signature
 from fusel.tf.ordering import needed_nodes, output_frames
 from fusel.tf.values import PartialDims, fits
 

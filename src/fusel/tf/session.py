@@ -18,8 +18,9 @@ from fusel.tf.clustering.flags import LEVELS, NOTHING, Flags, environment_flags
 from fusel.tf.clustering.summary import Summary, summarize
 from fusel.tf.execution.planner import Planner
 from fusel.tf.feeds import Feed, find_tensor
-from fusel.tf.formats.models import write_marked
-from fusel.tf.graph import Graph, Tensor
+from fusel.tf.graph import Tensor
+from fusel.tf.loading.models import write_marked
+from fusel.tf.model import Graph
 from fusel.tf.pruning import prune
 from fusel.tf.values import State, Variable
 

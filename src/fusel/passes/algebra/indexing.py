@@ -4,6 +4,8 @@ from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction, DynamicSlice, Gather, Scatter
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.indexing import starts_at
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims, Shape
@@ -17,14 +19,10 @@ def _is_one_vector(indices: Instruction, vector_axis: int) -> bool:
     return not shape.dtype.is_narrow and all(n == 1 for a, n in enumerate(shape.dims) if a != vector_axis)
 
 
-def _starts(b: Builder, indices: Instruction, axes: Dims, rank: int) -> list[Instruction]:
+def _unpacked(b: Builder, indices: Instruction, axes: Dims, rank: int) -> list[Instruction]:
     """One scalar for each axis of the operand; the vector holds those of `axes`."""
-    starts = [b.full(Shape(indices.array.dtype), 0)] * rank
-    vector_axis = next((axis for axis, size in enumerate(indices.array.dims) if size > 1), None)
-    for position, axis in enumerate(axes):
-        one = indices if vector_axis is None else b.slice_axis(indices, vector_axis, position, position + 1)
-        starts[axis] = b.reshape(one, ())
-    return starts
+    components = Operand(b, indices).reshape([len(axes)]).unstack(0)
+    return starts_at(b, rank, {axis: x.instruction for axis, x in zip(axes, components, strict=True)})
 
 
 @rule(ops.GATHER)
@@ -34,7 +32,7 @@ def gather_one_slice(b: Builder, gather: Instruction) -> Instruction | None:
     x, indices = gather.operands
     if not _is_one_vector(indices, attrs.index_vector_dim):
         return None
-    starts = _starts(b, indices, attrs.start_index_map, x.array.rank)
+    starts = _unpacked(b, indices, attrs.start_index_map, x.array.rank)
     window = b.emit(ops.DYNAMIC_SLICE, x, *starts, attrs=DynamicSlice(attrs.slice_sizes))
     return b.reshape(window, gather.array.dims)
 
@@ -60,7 +58,7 @@ def scatter_one_window(b: Builder, scatter: Instruction) -> Instruction | None:
     window = tuple(1 if axis in unit_axes else next(window_sizes) for axis in range(len(dims)))
     small = squeezed(window)
 
-    starts = _starts(b, indices, attrs.scatter_dims_to_operand_dims, len(dims))
+    starts = _unpacked(b, indices, attrs.scatter_dims_to_operand_dims, len(dims))
     fits = b.full(Shape(DType.PRED), True)
     for axis in attrs.scatter_dims_to_operand_dims:
         start = starts[axis]

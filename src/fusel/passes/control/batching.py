@@ -9,9 +9,9 @@ from fusel.analysis.trip_count import is_invariant, is_transparent, state_index,
 from fusel.hlo import ops
 from fusel.hlo.attributes import DynamicSlice
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Instruction
+from fusel.hlo.module import Instruction, remove_if_dead
 from fusel.passes.control.hoist import hoist_invariants
-from fusel.passes.rewrite import remove_if_dead, rule
+from fusel.passes.rewrite import rule
 
 _FEWEST_STEPS = 16
 _SMALLEST_MATRIX = 1024  # Elements.

@@ -5,12 +5,14 @@ import math
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import repeat
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.indexing import read_at, write_at
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import other_axes
 from fusel.hlo.shape import Shape
-from fusel.passes.expand.building import prefix_sums, read_at, repeat, write_at
 from fusel.passes.expand.narrow import wide_type
 from fusel.passes.expand.plain_forms import accumulator_type
 from fusel.passes.flatten import leaves, nest
@@ -127,7 +129,7 @@ def multiply_group_by_group(b: Builder, instruction: Instruction[at.RaggedDot]) 
 
     sizes = b.convert(sizes, DType.S64)
     factors = [b.convert(x, total.dtype) for x in (lhs, rhs)]
-    state = [b.full(total, 0), *factors, sizes, prefix_sums(b, sizes, group_axis)]
+    state = [b.full(total, 0), *factors, sizes, Operand(b, sizes).prefix_sums(group_axis).instruction]
     return b.convert(repeat(b, sizes.array.dims[-1], state, step)[0], instruction.array.dtype)
 
 

@@ -1,26 +1,22 @@
 """Custom calls that are really HLO. Calls to LAPACK and to the host stay, as do unknown targets."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build import gamma
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import repeat
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.indexing import gather, read_at, scatter_rows
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, Module, post_order
 from fusel.hlo.ops import custom_calls as targets
 from fusel.hlo.ops.custom_calls import Call
 from fusel.hlo.shape import Shape
-from fusel.passes.expand import gamma
-from fusel.passes.expand.building import (
-    prefix_sums,
-    read_at,
-    repeat,
-    scatter_rows,
-    sum_function,
-    take,
-)
 from fusel.passes.expand.tridiagonal import solve_perturbed
 from fusel.passes.flatten import leaves, nest
 from fusel.passes.rewrite import rule
@@ -71,18 +67,15 @@ def _approximate_top_k(b: Builder, call: Call) -> Sequence[Instruction]:
 
 def _sparse_product(b: Builder, call: Call) -> Sequence[Instruction]:
     """Each stored entry scales a row of the dense operand, and is added to its own row of the result."""
-    data, row_starts, columns, dense = call.operands
-    zeros = b.full(call.shape.leaves[0], 0)
-    if not data.array.element_count or not dense.array.element_count:
-        return [zeros]
+    data, row_starts, columns, dense = (Operand(b, x) for x in call.operands)
+    zeros = Operand(b, b.full(call.shape.leaves[0], 0))
+    if not data.size or not dense.size:
+        return [zeros.instruction]
     # An entry's row is one less than the number of rows that start at or before it.
-    counts = Shape(DType.S64, data.array.dims)
-    ones = b.full(counts.with_dims(row_starts.array.dims), 1)
-    starting_here = scatter_rows(b, b.full(counts, 0), row_starts, ones, sum_function(DType.S64))
-    rows = Term(b, prefix_sums(b, starting_here, 0)) - 1
-    picked = Term(b, take(b, dense, columns))
-    products = Term(b, b.broadcast(data, picked.instruction.array.dims, (0,))) * picked
-    return [scatter_rows(b, zeros, rows.instruction, products.instruction, sum_function(data.array.dtype))]
+    counts = Operand(b, b.full(Shape(DType.S64, data.dims), 0))
+    rows = scatter_rows(counts, row_starts, counts.like(1), operator.add).prefix_sums(0) - 1
+    picked = gather(dense, columns, 0)
+    return [scatter_rows(zeros, rows, data.spread(picked.dims, (0,)) * picked, operator.add).instruction]
 
 
 def _pivots_to_permutation(b: Builder, call: Call) -> Sequence[Instruction]:

@@ -12,34 +12,19 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.formula import Term, from_stored_bits, where
+from fusel.hlo.build.indexing import flatten, positions
+from fusel.hlo.build.random_bits import halves, joined, philox, spread, threefry
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.ops.checks import replaced
 from fusel.hlo.shape import Dims, Shape
-from fusel.passes.expand.building import flatten, positions
 from fusel.passes.rewrite import newest, remove_dead_code, replace, rule
 
-_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_THREEFRY_PARITY = 0x1BD11BDA
-_PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-_PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = Shape(DType.U64)
 
 
-def halves(x: Term) -> list[Term]:
-    return [x.to(DType.U32), (x >> 32).to(DType.U32)]
-
-
-def joined(low: Term, high: Term) -> Term:
-    return low.to(DType.U64) | high.to(DType.U64) << 32
-
-
-def _spread(scalar: Term, dims: Dims) -> Term:
-    return Term(scalar.b, scalar.b.broadcast(scalar.instruction, dims))
-
-
 def _counters(first: Term, dims: Dims) -> Term:
-    return _spread(first, dims) + Term(first.b, positions(first.b, dims, DType.U64))
+    return spread(first, dims) + Term(first.b, positions(first.b, dims, DType.U64))
 
 
 def _interleave(b: Builder, words: Sequence[Term], axis: int, size: int) -> Instruction:
@@ -51,47 +36,18 @@ def _interleave(b: Builder, words: Sequence[Term], axis: int, size: int) -> Inst
     return b.slice_axis(b.reshape(stacked, replaced(dims, axis, dims[axis] * len(words))), axis, 0, size)
 
 
-def _threefry(key: Term, counters: Term) -> list[Term]:
-    low, high = halves(key)
-    keys = [
-        _spread(word, counters.instruction.array.dims) for word in (low, high, low ^ high ^ _THREEFRY_PARITY)
-    ]
-    x, y = halves(counters)
-    x, y = x + keys[0], y + keys[1]
-    for block in range(5):
-        for rotation in _THREEFRY_ROTATIONS[block % 2]:
-            x = x + y
-            y = (y << rotation | y >> 32 - rotation) ^ x
-        x, y = x + keys[(block + 1) % 3], y + keys[(block + 2) % 3] + (block + 1)
-    return [x, y]
-
-
 def _threefry_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Term], Instruction]:
     """Two 32-bit words are neighbours along the first even axis, or else along the longest."""
     key, counter = state
     dims = shape.dims or (1,)
     if shape.dtype.bits == 64:
         return [key, counter + shape.element_count], joined(
-            *_threefry(key, _counters(counter, dims))
+            *threefry(key, _counters(counter, dims))
         ).instruction
     axis = min(range(len(dims)), key=lambda axis: (dims[axis] % 2, dims[axis] % 2 * -dims[axis]))
     blocks = replaced(dims, axis, (dims[axis] + 1) // 2)
-    words = _threefry(key, _counters(counter, blocks))
+    words = threefry(key, _counters(counter, blocks))
     return [key, counter + math.prod(blocks)], _interleave(b, words, axis, dims[axis])
-
-
-def philox(key: Term, words: list[Term]) -> list[Term]:
-    keys, dims = halves(key), words[0].instruction.array.dims
-    for _ in range(10):
-        first, second = _PHILOX_MULTIPLIERS
-        words = [
-            words[2].apply(ops.MULHI, second) ^ words[1] ^ _spread(keys[0], dims),
-            words[2] * second,
-            words[0].apply(ops.MULHI, first) ^ words[3] ^ _spread(keys[1], dims),
-            words[0] * first,
-        ]
-        keys = [word + step for word, step in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
-    return words
 
 
 def _philox_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Term], Instruction]:
@@ -100,7 +56,7 @@ def _philox_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Term
     is_long = shape.dtype.bits == 64
     blocks = (-(-shape.element_count // (2 if is_long else 4)),)
     lows = _counters(low, blocks)
-    highs = _spread(high, blocks) + (lows < _spread(low, blocks)).to(DType.U64)
+    highs = spread(high, blocks) + (lows < spread(low, blocks)).to(DType.U64)
     words = philox(key, halves(lows) + halves(highs))
     if is_long:
         words = [joined(*words[:2]), joined(*words[2:])]
@@ -135,7 +91,7 @@ def seed_random_numbers(module: Module) -> bool:
     for computation in reversed(computations):
         for x in draws[computation] if computation in seeds else ():
             b, before = Builder(computation, x.metadata), len(computation.instructions)
-            seed = joined(*_threefry(Term(b, seeds[computation]), Term(b, b.full(_WORD, next(sites)))))
+            seed = joined(*threefry(Term(b, seeds[computation]), Term(b, b.full(_WORD, next(sites)))))
             if x.op is ops.RNG:
                 drawn = _draw(b, x, seed).instruction
                 replace(computation, x, drawn, newest(computation, len(computation.instructions) - before))
@@ -165,10 +121,10 @@ def _pass_seed(b: Builder, caller: Instruction, seed: Instruction) -> dict[Compu
 
 def _draw(b: Builder, rng: Instruction[at.Rng], seed: Term) -> Term:
     dims, dtype = rng.array.dims, rng.array.dtype
-    first, second = (_spread(Term(b, x), dims) for x in rng.operands)
+    first, second = (spread(Term(b, x), dims) for x in rng.operands)
 
     def bits(stream: int) -> Term:
-        return joined(*_threefry(seed, _counters(seed.like(stream << 63), dims)))
+        return joined(*threefry(seed, _counters(seed.like(stream << 63), dims)))
 
     if not dtype.is_float:
         low, high = (x.to(DType.S64).to(DType.U64) for x in (first, second))

@@ -15,11 +15,14 @@ from itertools import product
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.build.control import map_elements
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.indexing import positions, scatter_rows
+from fusel.hlo.build.operand import Operand
+from fusel.hlo.build.padding import interleave, pad_for_window
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims, Shape
-from fusel.passes.expand.building import interleave, map_elements, pad_for_window, positions, scatter_rows
 from fusel.passes.rewrite import rule
 
 _MOST_UNROLLED = 64  # Elements of a window, and phases.
@@ -37,7 +40,8 @@ def expand_select_and_scatter(b: Builder, instruction: Instruction[at.Window]) -
     if max(math.prod(a.size for a in window), math.prod(a.stride for a in window)) > _MOST_UNROLLED:
         flat = b.broadcast(initial, (operand.array.element_count,))
         targets = _select_by_reducing(b, operand, window, select)
-        return b.reshape(scatter_rows(b, flat, targets, source, scatter), operand.array.dims)
+        scattered = scatter_rows(Operand(b, flat), Operand(b, targets), Operand(b, source), scatter)
+        return scattered.reshape(operand.array.dims).instruction
     selected = _select_unrolled(b, operand, window, select, source.array.dims)
     spread = _spread(b, selected, source, initial, window, scatter)
     return _remove_padding(b, spread, initial, window, operand.array.dims)

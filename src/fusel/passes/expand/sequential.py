@@ -12,22 +12,15 @@ import numpy as np
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import call, map_elements, repeat
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.indexing import flatten, gather, positions, read_at, write_at
+from fusel.hlo.build.operand import Operand
+from fusel.hlo.build.padding import pad_for_window
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import other_axes, pick
 from fusel.hlo.shape import Shape
-from fusel.passes.expand.building import (
-    call,
-    flatten,
-    map_elements,
-    pad_for_window,
-    positions,
-    read_at,
-    repeat,
-    take,
-    write_at,
-)
 from fusel.passes.flatten import nest
 from fusel.passes.inline import is_elementwise
 from fusel.passes.rewrite import rule
@@ -88,8 +81,10 @@ def reduce_gathered_windows(b: Builder, instruction: Instruction[at.Window]) -> 
     arrays = [pad_for_window(b, instruction.operands[n], initials[n], window) for n in range(count)]
     for axis, geometry in reversed(list(enumerate(window))):  # Each becomes a window's number and an offset.
         grid = Shape(DType.S64, (counts[axis], geometry.size))
-        indices = Term(b, b.iota(grid, 0)) * geometry.stride + Term(b, b.iota(grid, 1)) * geometry.rhs_dilate
-        arrays = [take(b, x, indices.instruction, axis) for x in arrays]
+        indices = (
+            Operand(b, b.iota(grid, 0)) * geometry.stride + Term(b, b.iota(grid, 1)) * geometry.rhs_dilate
+        )
+        arrays = [gather(Operand(b, x), indices, axis).instruction for x in arrays]
     offsets = at.Dimensions(tuple(range(1, 2 * len(window), 2)))
     return b.emit(ops.REDUCE, *arrays, *initials, attrs=offsets, called=instruction.called)
 
@@ -157,11 +152,11 @@ def sort_by_network(b: Builder, instruction: Instruction[at.Sort]) -> Instructio
     ]
 
     def exchange(b: Builder, index: Instruction, state: list[Instruction]) -> list[Instruction]:
-        place = Term(b, b.iota(shape.with_dims((length,)), 0))
+        place = Operand(b, b.iota(shape.with_dims((length,)), 0))
         partner = place ^ Term(b, b.broadcast(read_at(b, state[-1], index), (length,)))
         partner = where(partner < length, partner, place)
-        mine = [Term(b, x) for x in state[:-1]]
-        theirs = [Term(b, take(b, x, partner.instruction, axis)) for x in state[:-1]]
+        mine = [Operand(b, x) for x in state[:-1]]
+        theirs = [gather(x, partner, axis) for x in mine]
         is_first = Term(b, b.broadcast((place < partner).instruction, shape.dims, (axis,)))
         keep = _precedes(b, comparator, mine, theirs).equals(is_first)
         return [where(keep, x, y).instruction for x, y in zip(mine, theirs, strict=True)]

@@ -4,10 +4,11 @@ import numpy as np
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import INDEX, repeat
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.indexing import read_at, write_at
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
-from fusel.passes.expand.building import INDEX, read_at, repeat, write_at
 
 
 def solve_perturbed(b: Builder, call: Instruction) -> list[Instruction]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from fusel.errors import VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build import special
 from fusel.hlo.build.formula import Term, where
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
-from fusel.stablehlo.rules import arrays, special
+from fusel.stablehlo.rules import arrays
 from fusel.stablehlo.site import Fields, Results, Rule, Site
 
 _OPCODES = {

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.operand import Operand, broadcast_dims, require, stack
 from fusel.hlo.dtype import DType
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, broadcast_dims, require, stack
 from fusel.tf.lowerings.site import Site
 
 # The name of each axis: a letter, or for one that broadcasts its distance from the last of those.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.ops.checks import pick
 from fusel.hlo.ops.windows import window_counts
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 from fusel.tf.lowerings.windows import Format, Window, make_window, spatial_part, transposed, window_defaults
 

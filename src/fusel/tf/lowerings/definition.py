@@ -16,9 +16,9 @@ from typing import Any
 from fusel.errors import FuselError, VerifyError
 from fusel.hlo import limits
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.module import Instruction
 from fusel.tf.graph import Node
-from fusel.tf.lowerings.operand import Operand
 from fusel.tf.lowerings.site import Known, Site
 
 

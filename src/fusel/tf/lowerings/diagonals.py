@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import gather
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 
 

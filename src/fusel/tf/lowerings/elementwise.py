@@ -10,13 +10,13 @@ from functools import reduce, wraps
 import ml_dtypes
 
 from fusel.hlo import ops
+from fusel.hlo.build import special
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INEXACT
 from fusel.hlo.ops.definition import OpDef
-from fusel.stablehlo.rules import special
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 
 _SELU_SCALE, _SELU_SCALE_ALPHA = 1.0507009873554805, 1.7580993408473769

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import gather_nd
+from fusel.hlo.build.operand import Operand, broadcast_dims, require, stack
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.elementwise import floor_modulo, rounded_once
-from fusel.tf.lowerings.indexing import gather_nd
-from fusel.tf.lowerings.operand import Operand, broadcast_dims, require, stack
 from fusel.tf.lowerings.site import Site
 
 

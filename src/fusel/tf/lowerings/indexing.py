@@ -11,22 +11,15 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import Combine, gather, gather_nd, overwrite, scatter_nd, scatter_rows
+from fusel.hlo.build.operand import Operand, concatenate, neutral_element, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import INTEGERS, other_axes
 from fusel.hlo.ops.definition import OpDef
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, concatenate, neutral_element, require, scalar_function
 from fusel.tf.lowerings.site import Site, axis_of
-
-Combine = Callable[[Operand, Operand], Operand]
-
-
-def overwrite(old: Operand, new: Operand) -> Operand:
-    return new
-
 
 _COMBINES: dict[str, Combine] = {
     "Add": operator.add,
@@ -36,66 +29,6 @@ _COMBINES: dict[str, Combine] = {
     "Update": overwrite,
 }
 _REDUCTIONS = {"Max": ops.MAXIMUM, "Min": ops.MINIMUM, "Prod": ops.MULTIPLY, "Sum": ops.ADD}
-
-
-def gather(x: Operand, indices: Operand, axis: int, batch_rank: int = 0) -> Operand:
-    """NumPy's take, separately for each position in the first `batch_rank` axes of both arrays."""
-    batch, picked = tuple(range(batch_rank)), indices.of_types(INTEGERS).dims[batch_rank:]
-    fits = batch_rank <= axis and x.dims[:batch_rank] == indices.dims[:batch_rank]
-    require(fits, f"{x} and {indices} do not share {batch_rank} batch axes before axis {axis}")
-    dims = x.dims[:axis] + picked + x.dims[axis + 1 :]
-    if 0 in dims:
-        return x.like(0).broadcast(dims)
-    require(x.dims[axis], f"axis {axis} of {x} has no element to gather")
-    attrs = at.Gather(
-        offset_dims=(*range(batch_rank, axis), *range(axis + len(picked), len(dims))),
-        collapsed_slice_dims=(axis,),
-        start_index_map=(axis,),
-        index_vector_dim=indices.rank,
-        slice_sizes=tuple(1 if each in (*batch, axis) else size for each, size in enumerate(x.dims)),
-        operand_batching_dims=batch,
-        start_indices_batching_dims=batch,
-    )
-    return x.beside(x.b.emit(ops.GATHER, x.instruction, indices.instruction, attrs=attrs))
-
-
-def _index_depth(x: Operand, indices: Operand) -> int:
-    depth = indices.of_types(INTEGERS).of_rank(1, math.inf).dims[-1]
-    require(depth <= x.rank, f"the indices {indices} have more components than {x} has axes")
-    return depth
-
-
-def gather_nd(x: Operand, indices: Operand) -> Operand:
-    """The last axis of `indices` holds positions in the first axes of `x`."""
-    depth = _index_depth(x, indices)
-    dims, indexed = indices.dims[:-1] + x.dims[depth:], tuple(range(depth))
-    if not depth or 0 in dims:
-        return (x.like(0) if depth else x).broadcast(dims)
-    offsets = tuple(range(indices.rank - 1, len(dims)))
-    attrs = at.Gather(offsets, indexed, indexed, indices.rank - 1, (1,) * depth + x.dims[depth:])
-    return x.beside(x.b.emit(ops.GATHER, x.instruction, indices.instruction, attrs=attrs))
-
-
-def scatter_nd(x: Operand, indices: Operand, updates: Operand, combine: Combine) -> Operand:
-    """The reverse of `gather_nd`: for each update in turn, element = combine(element, update)."""
-    depth = _index_depth(x, indices)
-    updates.of_dims(indices.dims[:-1] + x.dims[depth:])
-    if not depth:
-        first = indices.like(0).broadcast((*indices.dims[:-1], 1))
-        return scatter_nd(x.insert_axis(0), first, updates, combine).reshape(x.dims)
-    indexed = tuple(range(depth))
-    attrs = at.Scatter(tuple(range(indices.rank - 1, updates.rank)), indexed, indexed, indices.rank - 1)
-    operands = (array.instruction for array in (x, indices, updates))
-    return x.beside(
-        x.b.emit(ops.SCATTER, *operands, attrs=attrs, called=[scalar_function([x.dtype] * 2, combine)])
-    )
-
-
-def scatter_rows(x: Operand, rows: Operand, updates: Operand, combine: Combine) -> Operand:
-    """A scalar update stands for all."""
-    if not updates.rank:
-        updates = updates.broadcast(rows.dims + x.dims[1:])
-    return scatter_nd(x, rows.insert_axis(rows.rank), updates, combine)
 
 
 def reduce_segments(data: Operand, ids: Operand, count: int, op: OpDef = ops.ADD) -> Operand:

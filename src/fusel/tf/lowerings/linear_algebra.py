@@ -9,14 +9,14 @@ import math
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import gather
+from fusel.hlo.build.operand import Operand, broadcast_dims, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops import lapack
 from fusel.hlo.ops.checks import INEXACT, one_or_tuple
 from fusel.hlo.ops.custom_calls import PIVOT_TARGETS
 from fusel.hlo.shape import Shape
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather
-from fusel.tf.lowerings.operand import Operand, broadcast_dims, require
 from fusel.tf.lowerings.site import Site
 
 

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from fusel.hlo.build.operand import Operand, concatenate, require, stack
 from fusel.hlo.ops.checks import PRED
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, concatenate, require, stack
 from fusel.tf.lowerings.site import Site, axis_of
 
 

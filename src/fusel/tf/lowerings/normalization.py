@@ -4,9 +4,9 @@ import math
 import operator
 
 from fusel.hlo.attributes import WindowAxis
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.ops.checks import FLOATS, other_axes
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 from fusel.tf.lowerings.windows import FORMATS, Format
 

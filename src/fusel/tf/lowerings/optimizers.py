@@ -9,13 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import repeat
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import read_at, write_at
+from fusel.hlo.build.operand import Operand as X
+from fusel.hlo.build.operand import require
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import INEXACT, INTEGERS
-from fusel.passes.expand.building import read_at, repeat, write_at
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand as X
-from fusel.tf.lowerings.operand import require
 from fusel.tf.lowerings.site import Site
 
 Rule = Callable[..., list[X]]

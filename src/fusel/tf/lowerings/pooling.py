@@ -5,13 +5,14 @@ import operator
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.indexing import gather
+from fusel.hlo.build.operand import Operand, neutral_element, require, scalar_function, stack
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS
 from fusel.hlo.ops.windows import window_counts, window_padding, window_taps
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather, reduce_segments
-from fusel.tf.lowerings.operand import Operand, neutral_element, require, scalar_function, stack
+from fusel.tf.lowerings.indexing import reduce_segments
 from fusel.tf.lowerings.reductions import position_of_extreme
 from fusel.tf.lowerings.site import Site
 from fusel.tf.lowerings.windows import Window, make_window, transposed

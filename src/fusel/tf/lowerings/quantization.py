@@ -2,10 +2,10 @@
 
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import other_axes
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 
 

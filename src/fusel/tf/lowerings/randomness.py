@@ -17,17 +17,17 @@ from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.control import repeat
 from fusel.hlo.build.formula import UNSIGNED_BY_BITS, where
+from fusel.hlo.build.indexing import gather, read_at, write_at
+from fusel.hlo.build.operand import Operand, concatenate, require, stack
+from fusel.hlo.build.random_bits import halves, joined, philox
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.hlo.shape import Dims
-from fusel.passes.expand.building import read_at, repeat, write_at
-from fusel.passes.expand.random_numbers import halves, joined, philox
 from fusel.tf.graph import Node
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather
-from fusel.tf.lowerings.operand import Operand, concatenate, require, stack
 from fusel.tf.lowerings.reductions import search_sorted
 from fusel.tf.lowerings.site import Site
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.indexing import gather
+from fusel.hlo.build.operand import Operand, neutral_element, require, scalar_function
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS, NUMBERS, PRED, pick
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather, reduce_segments
-from fusel.tf.lowerings.operand import Operand, neutral_element, require, scalar_function
+from fusel.tf.lowerings.indexing import reduce_segments
 from fusel.tf.lowerings.site import Site, axis_of
 
 

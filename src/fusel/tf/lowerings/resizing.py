@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fusel.errors import LimitError
+from fusel.hlo.build.indexing import gather
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.indexing import gather, reduce_segments
-from fusel.tf.lowerings.operand import Operand, require
+from fusel.tf.lowerings.indexing import reduce_segments
 from fusel.tf.lowerings.site import Site
 
 _MOST_UNROLLED = 4  # Old pixels in a sum.

@@ -6,11 +6,11 @@ import numpy as np
 
 from fusel.hlo import limits, ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.operand import Operand, broadcast_dims, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS, other_axes, pick, replaced
 from fusel.hlo.shape import Dims, Shape
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, broadcast_dims, require
 from fusel.tf.lowerings.site import Site, axis_of
 
 _INT32_RESULT = {"out_type": DType.S32}

@@ -8,6 +8,7 @@ import numpy as np
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import limits, ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Instruction, post_order
@@ -15,7 +16,6 @@ from fusel.hlo.ops.checks import INTEGERS
 from fusel.hlo.ops.definition import OpDef, Value
 from fusel.hlo.shape import Dims, Shape
 from fusel.tf.dtypes import HostType
-from fusel.tf.lowerings.operand import Operand, require
 
 T = TypeVar("T")
 # The values of instructions, with None for those that depend on a parameter or an effect.

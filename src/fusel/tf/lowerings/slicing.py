@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
+from fusel.hlo.build.operand import Operand, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import INTEGERS
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
-from fusel.tf.lowerings.operand import Operand, require
 from fusel.tf.lowerings.site import Site
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")

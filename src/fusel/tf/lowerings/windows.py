@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from fusel.hlo.attributes import WindowAxis
+from fusel.hlo.build.operand import require
 from fusel.hlo.ops.windows import window_counts
 from fusel.hlo.shape import Dims
-from fusel.tf.lowerings.operand import require
 from fusel.tf.lowerings.site import Site
 
 Window = tuple[WindowAxis, ...]

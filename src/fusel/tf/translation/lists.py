@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from fusel.errors import UnsupportedError, VerifyError
-from fusel.hlo import attributes as at
-from fusel.hlo import limits, ops
+from fusel.hlo import limits
+from fusel.hlo.build.indexing import read_at, write_at
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.tf.graph import Node
@@ -34,11 +34,7 @@ def _from_tensor(scope: Scope, node: Node, tensor: Symbolic, shape: Symbolic) ->
 
 def _get_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, shape: Symbolic) -> Symbolic:
     buffer = _buffer(scope, _as_list(items), shape)
-    dims = buffer.array.dims[1:]
-    row = scope.emit(
-        ops.DYNAMIC_SLICE, buffer, *_starts(scope, buffer, index), attrs=at.DynamicSlice((1, *dims))
-    )
-    return scope.reshape(row, dims)
+    return read_at(scope, buffer, _position(buffer, index))
 
 
 def _set_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, item: Symbolic) -> Symbolic:
@@ -51,10 +47,7 @@ def _set_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, item: 
     buffer = scope.allocated(items, dims).buffer
     if buffer is None or buffer.array.dims[1:] != dims:
         raise UnsupportedError("the elements of the list differ in shape")
-    row = scope.reshape(item, (1, *dims))
-    return replace(
-        items, buffer=scope.emit(ops.DYNAMIC_UPDATE_SLICE, buffer, row, *_starts(scope, buffer, index))
-    )
+    return replace(items, buffer=write_at(scope, buffer, _position(buffer, index), item))
 
 
 def _stack(scope: Scope, node: Node, items: Symbolic, shape: Symbolic) -> Symbolic:
@@ -85,10 +78,10 @@ def _buffer(scope: Scope, items: Stacked, shape: Symbolic) -> Instruction:
     return items.buffer
 
 
-def _starts(scope: Scope, buffer: Instruction, index: Symbolic) -> list[Instruction]:
+def _position(buffer: Instruction, index: Symbolic) -> Instruction:
     if not buffer.array.dims[0]:
         raise UnsupportedError("an empty list is indexed")
-    return [as_scalar(index, DType.S32), *[scope.constant(np.zeros((), np.int32))] * (buffer.array.rank - 1)]
+    return as_scalar(index, DType.S32)
 
 
 LIST_RULES: dict[str, tuple[int, Callable[..., Symbolic]]] = {  # With the number of inputs.

@@ -11,10 +11,9 @@ from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import evaluate_instruction
-from fusel.hlo.module import Computation, Instruction, Module
+from fusel.hlo.module import Computation, Instruction, Module, remove_if_dead
 from fusel.hlo.shape import Shape
 from fusel.native.target import Target
-from fusel.passes.rewrite import remove_if_dead
 from fusel.tf.translation.panels import pack_weights
 
 _REARRANGING = (ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, ops.CONCATENATE)

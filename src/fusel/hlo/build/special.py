@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build import series
 from fusel.hlo.build.formula import UNSIGNED_BY_BITS, AnyTerm, where
+from fusel.hlo.build.gamma import BERNOULLI
 from fusel.hlo.dtype import DType
-from fusel.stablehlo.rules import series
 
-_BERNOULLI = "1/6 -1/30 1/42 -1/30 5/66 -691/2730 7/6 -3617/510 43867/798 -174611/330"  # B(2), B(4), ...
-_EULER_MACLAURIN = [
-    float(Fraction(number) / math.factorial(2 * k)) for k, number in enumerate(_BERNOULLI.split(), start=1)
-]
+_EULER_MACLAURIN = [float(number / math.factorial(2 * k)) for k, number in enumerate(BERNOULLI, start=1)]
 _ZETA_DIRECT_TERMS = 10
 
 

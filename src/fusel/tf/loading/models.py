@@ -11,9 +11,10 @@ from fusel.hlo import limits
 from fusel.tf.clustering.marks import MARKS
 from fusel.tf.formats.attributes import decode_attributes
 from fusel.tf.formats.checkpoint import read_checkpoint
-from fusel.tf.formats.functions import StoredLibrary, decode_nodes
 from fusel.tf.formats.schema import Message, new_message
-from fusel.tf.graph import Graph, Node, Signature, parse_tensor
+from fusel.tf.graph import Node, parse_tensor
+from fusel.tf.loading.functions import StoredLibrary, decode_nodes
+from fusel.tf.model import Graph, Signature
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")

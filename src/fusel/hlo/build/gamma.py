@@ -6,6 +6,7 @@ terms, so near the zeros there the error is small only beside those terms.
 """
 
 import math
+from fractions import Fraction
 from functools import cache
 
 from fusel.hlo import ops
@@ -14,7 +15,22 @@ from fusel.hlo.dtype import DType
 
 _EULER_GAMMA = 0.5772156649015329
 # The Bernoulli numbers B2, B4, ...
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+BERNOULLI = [
+    Fraction(x)
+    for x in [
+        "1/6",
+        "-1/30",
+        "1/42",
+        "-1/30",
+        "5/66",
+        "-691/2730",
+        "7/6",
+        "-3617/510",
+        "43867/798",
+        "-174611/330",
+    ]
+]
+_BERNOULLI = [float(number) for number in BERNOULLI[:8]]
 # The positive zero of digamma, and what that f64 lacks.
 _ROOT, _ROOT_REST = 1.4616321449683622, 9.549995429965697e-17
 

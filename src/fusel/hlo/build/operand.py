@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
@@ -224,6 +225,12 @@ class Operand(Term):
         return self.beside(
             self.b.emit(ops.REDUCE_WINDOW, *operands, attrs=at.Window(tuple(window)), called=[reducer])
         )
+
+    def prefix_sums(self, axis: int) -> Self:
+        size = max(self.dims[axis], 1)
+        window = [at.WindowAxis(1)] * self.rank
+        window[axis] = at.WindowAxis(size, pad_low=size - 1)
+        return self.reduce_window(operator.add, 0, window)
 
 
 def concatenate(pieces: Sequence[Operand], axis: int) -> Operand:
