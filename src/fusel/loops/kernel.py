@@ -50,6 +50,7 @@ class Phase:
     emit: Callable[[Frame], None]
     tasks: int = 1
     cycles: float = 0  # An estimate for all tasks together; decides inlining and threading.
+    needs_large_stack: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ arena, then one local space for each thread.
 
 A kernel is `void kernel(context, buffers, task, local)`: it does one of its independent tasks on an array of
 buffer pointers, using the local space of the thread that runs it.
+
+The entry sets the standard floating-point mode for the run. A long kernel leaves its results unfinished once
+the run is cancelled, so no other kernel may follow it then.
 """
 
 from enum import IntEnum
@@ -28,10 +31,12 @@ class Context(IntEnum):
     PARALLEL_FOR = 0
     POOL = 1  # Private to `parallel_for`.
     THREADS = 2  # How many local spaces the scratch has.
-    CANCEL = 3  # Points to an int32 that loops poll; any value but 0 makes the run return `CANCELLED`.
+    CANCEL = 3  # Points to an int32 that long work polls; any but 0 makes the run return `CANCELLED`.
     ERROR = 4  # Private to the hooks, which leave the cause of a failure here.
     LAPACK = 5  # Points to the addresses of the program's LAPACK routines, in the order it lists them.
     HOST_CALL = 6  # int32 host_call(context, number, buffers); a status but 0 unwinds the run.
+    # void on_large_stack(kernel, context, buffers, task, local) runs one task on a stack that suits LAPACK.
+    LARGE_STACK = 7
 
 
 class Status(IntEnum):

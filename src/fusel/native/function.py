@@ -39,17 +39,21 @@ _COMPARE = {
     "!=": ("fcmp une", "icmp ne", "icmp ne"),
 }
 
+_UNPOLLED_INSTRUCTIONS = 1 << 26  # Some hundredths of a second.
+_ASSUMED_TRIPS = 64  # Of a loop whose bounds are known only when it runs.
+
 
 class Region:
     """The body of a function, loop or branch. `floor` is the outermost region its values may move to."""
 
-    __slots__ = ("depth", "floor", "is_open", "lines")
+    __slots__ = ("depth", "floor", "is_open", "lines", "unwritten")
 
     def __init__(self, parent: Region | None, is_conditional: bool) -> None:
         self.depth: int = parent.depth + 1 if parent else 0
         self.floor: Region = self if is_conditional or not parent else parent.floor
         self.is_open = True
         self.lines: list[str] = []
+        self.unwritten = 0  # About how many instructions run beyond its lines, with no poll among them.
 
 
 class Variable:
@@ -91,6 +95,7 @@ class Function:
         self._stack_slots: list[str] = []
         self._numbered: dict[str, Value] = {}
         self._count = self._loop_count = 0
+        self.poll: Callable[[], None] | None = None  # If set, it ends each trip of a loop that runs long.
 
     @property
     def size(self) -> int:
@@ -246,18 +251,18 @@ class Function:
             if trips == 1:
                 yield self.constant(S64, start)
                 return
-            with self._counted(self.constant(S64, start), self.constant(S64, stop), step) as counter:
+            with self._counted(self.constant(S64, start), self.constant(S64, stop), step, trips) as counter:
                 yield counter
             return
         first, last = self.coerce(start, S64), self.coerce(stop, S64)
         with (
             self.when(first < last if step > 0 else first > last),
-            self._counted(first, last, step) as counter,
+            self._counted(first, last, step, _ASSUMED_TRIPS) as counter,
         ):
             yield counter
 
     @contextmanager
-    def _counted(self, start: Value, stop: Value, step: int) -> Iterator[Value]:
+    def _counted(self, start: Value, stop: Value, step: int, trips: int) -> Iterator[Value]:
         name = self.fresh_label()
         self._loop_count = loops_so_far = self._loop_count + 1
         with self._nested(is_conditional=False) as body:
@@ -266,6 +271,10 @@ class Function:
                 f"%{name}.i = phi i64 [{start.ref}, %{name}.in], [%{name}.next, %{name}.latch]"
             )
             yield Value(self, S64, f"%{name}.i", body)
+            body.unwritten += (trips - 1) * (len(body.lines) + body.unwritten)
+            if self.poll and body.unwritten > _UNPOLLED_INSTRUCTIONS:
+                self.poll()
+                body.unwritten = 0
             advance = f"add nsw i64 %{name}.i, {step}"
             if self._loop_count > loops_so_far:
                 # Strength reduction gains nothing in an outer loop and takes a tenth of LLVM's time.
@@ -329,6 +338,11 @@ class Function:
         region.is_open = False
         self.region = parent
         parent.lines += region.lines
+        parent.unwritten += region.unwritten
+
+    def note_long_call(self) -> None:
+        """The loops around this point are to poll, however few their trips."""
+        self.region.unwritten += _UNPOLLED_INSTRUCTIONS
 
     def body_text(self) -> str:
         end = "ret void" if self.result is None else "unreachable"

@@ -83,7 +83,7 @@ class _Emitter:
             local_bytes=0,
             lapack_routines=(),
             host_calls=tuple(self.host_calls),
-            has_loops=self.has_loops,
+            may_run_long=self.has_loops,
         )
         small_bytes = tuple(storage.byte_size for storage in small)
         return ThunkProgram(thunks, len(self.assignment.inputs), interface, small_bytes, self.slices)

@@ -19,7 +19,7 @@ class Interface:
     local_bytes: int  # For each thread; this and `arena_bytes` are multiples of the ABI's alignment.
     lapack_routines: tuple[str, ...]
     host_calls: tuple[HostCall, ...]
-    has_loops: bool = True  # Watching for Ctrl-C takes two system calls, which a program without loops skips.
+    may_run_long: bool = True  # Watching for Ctrl-C takes two system calls, which a brief program skips.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A program whose kernels are launched one by one on host streams. It gives the bits of linked code."""
 
 import ctypes
-import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
@@ -47,14 +46,13 @@ class SteppedExecutable:
         self._library = Library(image.object_code, dict.fromkeys(symbols)) if symbols else None
         self.addresses = {symbol: self._library.address(symbol) for symbol in symbols if self._library}
         self._lapack = lapack_table(image.interface.lapack_routines)
-        self._never_cancelled = np.zeros(1, np.int64)
-        self.contexts = {False: self._context(1), True: self._context(self.threads)}  # By `is_parallel`.
 
-    def _context(self, threads: int) -> Array:
+    def new_context(self, threads: int, cancel: Array) -> Array:
         context = np.zeros(len(Context), np.int64)
         context[Context.PARALLEL_FOR] = native_runtime().parallel_for_address
         context[Context.THREADS] = threads
-        context[Context.CANCEL] = self._never_cancelled.ctypes.data
+        context[Context.CANCEL] = cancel.ctypes.data
+        context[Context.LARGE_STACK] = native_runtime().large_stack_address
         context[Context.LAPACK] = self._lapack.ctypes.data
         return context
 
@@ -70,7 +68,11 @@ class SteppedExecutable:
         frame = _HostFrame(self, check_arguments(interface.parameters, arguments))
         if profiler is not None:
             frame.touch_pages()
-        step_to_end(Stepper(self._schedules, frame, profiler), self.image.thunks, _host_executor())
+        try:
+            step_to_end(Stepper(self._schedules, frame, profiler), self.image.thunks, _host_executor())
+        except BaseException:
+            frame.cancel[0] = 1
+            raise
         return nest(interface.result, frame.outputs)
 
 
@@ -99,6 +101,8 @@ class _HostFrame:
             Space.ARENA: [self._scratch.ctypes.data],
             Space.SMALL: [self._scratch.ctypes.data + offset for offset in small_offsets],
         }
+        self.cancel = np.zeros(1, np.int32)
+        self._contexts = [executable.new_context(n, self.cancel) for n in (1, executable.threads)]
         self._local_spaces: dict[Stream, Array] = {}
         self._bound: dict[tuple[Thunk, Stream], Work] = {}
 
@@ -119,7 +123,7 @@ class _HostFrame:
         return partial(self._perform, self._bound[thunk, stream])
 
     def _perform(self, work: Work) -> int | None:
-        return work()
+        return None if self.cancel[0] else work()
 
     def _bind(self, thunk: Thunk, stream: Stream) -> Work:
         addresses = [self._address(buffer) for buffer in (*thunk.reads(), *thunk.writes())]
@@ -136,7 +140,7 @@ class _HostFrame:
             )
             for phase in executable.image.kernels[thunk.kernel]
         ]
-        return lambda: sum(map(operator.call, phases))
+        return lambda: sum(phase() for phase in phases if not self.cancel[0])
 
     def _launcher(
         self, kernel: int, buffers: list[int], tasks: int, is_parallel: bool, stream: Stream
@@ -145,7 +149,7 @@ class _HostFrame:
         stride = executable.image.interface.local_bytes
         if stream not in self._local_spaces:
             self._local_spaces[stream] = _bytes(executable.threads * stride)
-        context, local = executable.contexts[is_parallel].ctypes.data, self._local_spaces[stream].ctypes.data
+        context, local = self._contexts[is_parallel].ctypes.data, self._local_spaces[stream].ctypes.data
         table = (ctypes.c_void_p * len(buffers))(*buffers)
         return partial(native_runtime().timed_parallel_for, context, kernel, table, tasks, local, stride)
 

@@ -87,6 +87,7 @@ def _run_guarded(library, interface, arguments, threads, is_fenced_before):
     context[Context.THREADS] = threads
     context[Context.CANCEL] = cancel.ctypes.data
     context[Context.LAPACK] = lapack.ctypes.data
+    context[Context.LARGE_STACK] = native_runtime().large_stack_address
     tables = [np.array([buffer.address for buffer in each], np.uint64) for each in (inputs, outputs)]
     run = _ENTRY(library.address(ENTRY_NAME))
     assert run(context.ctypes.data, *(table.ctypes.data for table in tables), scratch.address) == Status.OK

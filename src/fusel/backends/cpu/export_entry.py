@@ -15,6 +15,7 @@ from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.runtime.image import Interface
 from fusel.runtime.lowlevel.foreign import WORD_BYTES, Record, null
+from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK, embed_large_stacks
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, embed_thread_pool
 
 
@@ -34,6 +35,9 @@ def write_export_entry(unit: Unit, interface: Interface, symbol: str, threads: i
     context[Context.THREADS] = threads
     context[Context.CANCEL] = f.symbol(unit.data(bytes(4)))
     context[Context.LAPACK] = _table(f, [f.symbol(f"@{routine}") for routine in routines])
+    if routines:
+        embed_large_stacks(unit)
+        context[Context.LARGE_STACK] = f.symbol(f"@{ON_LARGE_STACK}")
     arguments = _pointers(f, inputs, [leaf for shape in interface.parameters for leaf in shape.leaves])
     constants = [f.symbol(unit.data(constant.tobytes())) for constant in interface.constants]
     results = _pointers(f, outputs, interface.result.leaves)

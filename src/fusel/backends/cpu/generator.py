@@ -59,7 +59,10 @@ class CpuCode:
         if not is_stepped:
             link_entry(kernels, program)
         self.interface = replace(
-            program.interface, local_bytes=kernels.local_bytes, lapack_routines=tuple(kernels.lapack_routines)
+            program.interface,
+            local_bytes=kernels.local_bytes,
+            lapack_routines=tuple(kernels.lapack_routines),
+            may_run_long=program.interface.may_run_long or kernels.has_long_kernels,
         )
         self._program = program
 

@@ -5,11 +5,13 @@ slots, which LLVM turns into registers, so the state of a small loop never touch
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.loops.kernel import Frame, Phase
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
 from fusel.native.builder import Builder
+from fusel.native.float_mode import restore_mode, set_standard_mode
 from fusel.native.types import POINTER, S32, S64, U8
 from fusel.native.unit import Unit
 from fusel.native.value import Value
@@ -35,6 +37,8 @@ _COPY_TASK_BYTES = 128 << 10
 _BLOCK_SIZE = 500  # LLVM's time for a basic block grows faster than its length.
 _LONGEST_INLINED_BODY = 400
 _UNPOLLED_TRIPS = 100_000
+_UNPOLLED_CYCLES = 10_000_000
+_BODY_NAME = "run_in_standard_mode"
 
 
 class KernelUnit:
@@ -46,6 +50,7 @@ class KernelUnit:
         self.kernels = kernels
         self.local_bytes = 0
         self.lapack_routines: list[str] = []
+        self.has_long_kernels = False
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
 
@@ -53,7 +58,13 @@ class KernelUnit:
         if (thunk.kernel, number) not in self._launches:
             phase, symbol = self.kernels[thunk.kernel].kernel.phases[number], f"kernel{thunk.kernel}_{number}"
             f = self.unit.define(symbol, KERNEL_PARAMETERS, is_exported=self._is_exported)
+            if phase.needs_large_stack:
+                f = _continue_on_large_stack(f)
             context, table, task, local_space = f.parameters
+            if _is_long(phase):
+                self.has_long_kernels = True
+                f.poll = partial(_return_if_cancelled, f, context, f.snapshot())
+                f.poll()
             buffers = [f.load(POINTER, table, n) for n in range(len(thunk.operands) + len(thunk.results) + 1)]
             self.emit_task(f, phase, context, buffers, len(thunk.operands), task, local_space)
             is_parallel = phase.tasks > 1 and phase.cycles >= self.cpu.parallel_cycles
@@ -76,6 +87,24 @@ class KernelUnit:
         self.local_bytes = max(self.local_bytes, frame.local_bytes)
 
 
+def _is_long(phase: Phase) -> bool:
+    return phase.cycles > _UNPOLLED_CYCLES
+
+
+def _return_if_cancelled(f: Builder, context: Value, start: Value) -> None:
+    flag = f.load(POINTER, context, Context.CANCEL, since=start)
+    with f.when(f.atomic_load(S32, flag, "monotonic").ne(0), is_rare=True):
+        f.ret(Status.CANCELLED)
+
+
+def _continue_on_large_stack(kernel: Builder) -> Builder:
+    """The function that does the kernel's work."""
+    body = kernel.unit.define(f"{kernel.name}_body", KERNEL_PARAMETERS)
+    hook = read_context(kernel, kernel.parameters[0], Context.LARGE_STACK)
+    kernel.call(hook, None, kernel.symbol(f"@{body.name}"), *kernel.parameters)
+    return body
+
+
 def export_kernels(code: KernelUnit, thunks: SequentialThunk) -> tuple[tuple[Launch, ...], ...]:
     """The launches of each kernel."""
     launches: dict[int, tuple[Launch, ...]] = {}
@@ -91,13 +120,18 @@ def export_kernels(code: KernelUnit, thunks: SequentialThunk) -> tuple[tuple[Lau
 
 def link_entry(code: KernelUnit, program: ThunkProgram) -> None:
     _Linker(code, program).link()
+    f = code.unit.define(ENTRY_NAME, ENTRY_PARAMETERS, S32, is_exported=True)
+    callers_mode = set_standard_mode(f)
+    status = f.call(_BODY_NAME, S32, *f.parameters)
+    restore_mode(f, callers_mode)
+    f.ret(status)
 
 
 class _Linker:
     def __init__(self, code: KernelUnit, program: ThunkProgram) -> None:
         self.code = code
         self.program = program
-        self.f = f = code.unit.define(ENTRY_NAME, ENTRY_PARAMETERS, S32, is_exported=True)
+        self.f = f = code.unit.define(_BODY_NAME, ENTRY_PARAMETERS, S32)
         self.context, self.inputs, self.outputs, self.scratch = f.parameters
         self.start = f.snapshot()
         self.small = [f.stack(size, 32 if size >= 32 else 8) for size in program.small_bytes]
@@ -189,13 +223,15 @@ class _Linker:
     def _kernel(self, thunk: KernelThunk, inline_cycles: int) -> None:
         f, buffers = self.f, (*thunk.operands, *thunk.results, thunk.workspace)
         for number, phase in enumerate(self.code.kernels[thunk.kernel].kernel.phases):
-            if phase.tasks == 1 and phase.cycles <= inline_cycles:
+            if phase.tasks == 1 and phase.cycles <= inline_cycles and not phase.needs_large_stack:
                 pointers, task = list(map(self.pointer, buffers)), f.constant(S64, 0)
                 self.code.emit_task(
                     f, phase, self.context, pointers, len(thunk.operands), task, self.local_space
                 )
             else:
                 self._launch(self.code.launch(thunk, number), buffers)
+            if _is_long(phase):
+                self._poll()
 
     def _launch(self, launch: Launch, buffers: Sequence[BufferSlice]) -> None:
         f, table = self.f, self.table(buffers)
@@ -231,7 +267,4 @@ class _Linker:
         return isinstance(thunk, CopyThunk) and thunk.source.byte_size <= SMALL_BYTES
 
     def _poll(self) -> None:
-        f = self.f
-        flag = f.load(POINTER, self.context, Context.CANCEL, since=self.start)
-        with f.when(f.atomic_load(S32, flag, "monotonic").ne(0), is_rare=True):
-            f.ret(Status.CANCELLED)
+        _return_if_cancelled(self.f, self.context, self.start)

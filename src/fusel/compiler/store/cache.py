@@ -7,6 +7,7 @@ if this user alone could have written it, and if it names the key that was asked
 import hashlib
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -46,7 +47,11 @@ def cached_image(digest: Callable[[], bytes], target: Target, build: Callable[[]
 
 
 def cached_object(name: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """The same for code of fusel's own, which is stored as an image that takes and needs nothing."""
+    """The same for code of fusel's own, which is stored as an image that takes and needs nothing.
+
+    Unlike a program, such code may know how this Python lays out its objects.
+    """
+    name = f"{sys.implementation.cache_tag}{sys.abiflags} {name}"
     nothing = Interface((), TOKEN, (), 0, 0, 0, (), ())
     return cached_image(name.encode, target, lambda: Image(build(), nothing)).object_code
 

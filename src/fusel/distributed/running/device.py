@@ -98,6 +98,7 @@ class Call:
             Context.ERROR: state,
             Context.LAPACK: device.code.lapack.ctypes.data,
             Context.HOST_CALL: hook,
+            Context.LARGE_STACK: runtime.large_stack_address,
         }
         self._context = np.array([fields.get(field, 0) for field in Context], np.int64)
 

@@ -19,6 +19,7 @@ from fusel.runtime.lowlevel.foreign import Record, immortal
 from fusel.runtime.lowlevel.heap import NEW_ARRAY, Heap, write_heap
 from fusel.runtime.lowlevel.interrupts import write_interrupts
 from fusel.runtime.lowlevel.shim import SHIM, Binding, MethodDefinition, describe_call, write_shim
+from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK, write_large_stacks
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, TIMED_PARALLEL_FOR, write_thread_pool
 from fusel.runtime.resources import memory_bytes, refuse_allocation, require_memory
 
@@ -35,10 +36,11 @@ class NativeRuntime:
         unit = Unit(host_target())
         self._heap = write_heap(unit, min(_MAX_IDLE_BYTES, memory_bytes() // 8), refuse_allocation)
         write_thread_pool(unit)
+        write_large_stacks(unit)
         write_interrupts(unit)
         write_shim(unit)
         _write_copy_kernel(unit)
-        exports = SHIM, NEW_ARRAY, PARALLEL_FOR, TIMED_PARALLEL_FOR, _COPY_KERNEL
+        exports = SHIM, NEW_ARRAY, PARALLEL_FOR, TIMED_PARALLEL_FOR, ON_LARGE_STACK, _COPY_KERNEL
         self._library = Library(emit(unit.text(), unit.target), exports, unit.imports)
         self._method = MethodDefinition(
             b"program", self._library.address(SHIM), MethodDefinition.FASTCALL_WITH_KEYWORDS
@@ -52,6 +54,7 @@ class NativeRuntime:
         )
         self.copy_kernel_address = self._library.address(_COPY_KERNEL)
         self.parallel_for_address = self._library.address(PARALLEL_FOR)
+        self.large_stack_address = self._library.address(ON_LARGE_STACK)
         launch = ctypes.CFUNCTYPE(_INTEGER, _POINTER, _POINTER, _POINTER, _INTEGER, _POINTER, _INTEGER)
         self.timed_parallel_for = launch(self._library.address(TIMED_PARALLEL_FOR))
 

@@ -15,6 +15,7 @@ from fusel.hlo.dtype import Array
 from fusel.hlo.shape import AnyShape, Shape
 from fusel.native.abi import Context, Status
 from fusel.native.builder import Builder
+from fusel.native.float_mode import set_standard_mode
 from fusel.native.types import BOOL, POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.runtime.image import Interface
@@ -35,6 +36,7 @@ from fusel.runtime.lowlevel.foreign import (
 )
 from fusel.runtime.lowlevel.heap import ALLOCATE, NEW_ARRAY, RELEASE
 from fusel.runtime.lowlevel.interrupts import CANCEL_FLAG, UNWATCH, WATCH
+from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR
 
 SHIM = "fusel_shim"  # A METH_FASTCALL | METH_KEYWORDS function; `describe_call` gives its `self`.
@@ -71,7 +73,7 @@ class _Table(IntEnum):
     CONSTANTS = 10
     NODE_COUNT = 11
     NODES = 12
-    HAS_LOOPS = 13
+    MAY_RUN_LONG = 13
 
 
 class _Node(IntEnum):
@@ -106,7 +108,7 @@ def describe_call(interface: Interface, binding: Binding) -> tuple[object, ...]:
         _Table.INPUT_COUNT: sum(len(shape.leaves) for shape in interface.parameters),
         _Table.CONSTANT_COUNT: len(interface.constants),
         _Table.NODE_COUNT: node_count,
-        _Table.HAS_LOOPS: interface.has_loops,
+        _Table.MAY_RUN_LONG: interface.may_run_long,
     }
     return np.array([words[field] for field in _Table], np.int64), lists, interface, binding
 
@@ -245,8 +247,9 @@ def _write_run(f: Builder) -> None:
     context[Context.ERROR] = table.base  # The cause of a failure is simply the thread's exception.
     context[Context.LAPACK] = table[_Table.LAPACK]
     context[Context.HOST_CALL] = f.symbol(f"@{_HOST_CALL}")
+    context[Context.LARGE_STACK] = f.symbol(f"@{ON_LARGE_STACK}")
     with f.forever():
-        with f.when(table[_Table.HAS_LOOPS].ne(0)), f.when(f.call(WATCH, S32).ne(0), is_rare=True):
+        with f.when(table[_Table.MAY_RUN_LONG].ne(0)), f.when(f.call(WATCH, S32).ne(0), is_rare=True):
             f.call(UNWATCH, None)
             f.ret(False)
         with without_gil(f):
@@ -261,8 +264,9 @@ def _write_host_call(f: Builder) -> None:
     f.call(UNWATCH, None)  # The callback is ordinary Python code, and gets signals as such.
     gil = f.call("PyGILState_Ensure", S32)
     answer = call_python(f, table.pointer(_Table.HOST_CALL), number, buffers)
+    set_standard_mode(f)  # The callback may have loaded a library that changes it.
     has_failed = f.variable(answer.eq(0))
-    with f.when(answer.eq(pointer_to(f, id(True))) & table[_Table.HAS_LOOPS].ne(0)):
+    with f.when(answer.eq(pointer_to(f, id(True))) & table[_Table.MAY_RUN_LONG].ne(0)):
         has_failed.set(f.call(WATCH, S32).ne(0))
     drop(f, answer)
     f.call("PyGILState_Release", None, gil)

@@ -15,6 +15,7 @@ from enum import IntEnum
 
 from fusel.native.abi import Context
 from fusel.native.builder import Builder
+from fusel.native.float_mode import restore_mode, set_standard_mode
 from fusel.native.types import POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
@@ -103,8 +104,9 @@ def _write_functions(unit: Unit, pool: _Locate) -> None:
     parameters = [POINTER, POINTER, POINTER, S64, POINTER, S64]
     _write_parallel_for(unit.define(PARALLEL_FOR, parameters, is_exported=True), pool)
     f = unit.define(TIMED_PARALLEL_FOR, parameters, S64, is_exported=True)
-    start = nanoseconds(f)
+    callers_mode, start = set_standard_mode(f), nanoseconds(f)
     f.call(PARALLEL_FOR, None, *f.parameters)
+    restore_mode(f, callers_mode)
     f.ret(nanoseconds(f) - start)
 
 
@@ -198,6 +200,7 @@ def _run_chunk(f: Builder, pool: Record, thread: Value, chunk: Value) -> None:
 
 def _write_worker(f: Builder, locate: _Locate) -> None:
     pool, thread = locate(f), f.parameters[0].to(S64)
+    set_standard_mode(f)
     seat = _seat(pool, thread)
     latest = f.variable(f.constant(S64, 0))
     with f.forever():

@@ -6,7 +6,7 @@ their contents come from and go to. A result that no argument names is left unwr
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -101,11 +101,12 @@ def fortran_kernel(call: LapackCall, plan: Plan) -> Kernel:
             emit(frame, member, frame.workspace)
 
     if call.count == 1 or elements >= _SELF_THREADED_ELEMENTS:
-        return Kernel((Phase(emit_all, 1, call.count * cycles),), layout.byte_size, call.count * flops)
+        phase = Phase(emit_all, 1, call.count * cycles, needs_large_stack=True)
+        return Kernel((phase,), layout.byte_size, call.count * flops)
     phase = phase_over_members(
         lambda frame, n: emit(frame, n, frame.local(layout.byte_size)), call.count, cycles
     )
-    return Kernel((phase,), flops=call.count * flops)
+    return Kernel((replace(phase, needs_large_stack=True),), flops=call.count * flops)
 
 
 def _space_needed(call: LapackCall, argument: Argument) -> int:
@@ -149,6 +150,7 @@ def _call(
 
     addresses = list(map(prepare, plan.arguments, spaces))
     f.call(frame.lapack(fortran_name(plan.routine, call.dtype)), None, *addresses)
+    f.note_long_call()
     for argument, address in zip(plan.arguments, addresses, strict=True):
         if isinstance(argument, Staged) and argument.result is not None:
             shape = call.results[argument.result]
