@@ -44,13 +44,13 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    done, image = [], Compilation.image
+    done, image = [], Compilation.unbound
 
     def counted(self, is_stepped=False):
         done.extend([] if is_stepped else [self])
         return image(self, is_stepped=is_stepped)
 
-    monkeypatch.setattr(Compilation, "image", counted)
+    monkeypatch.setattr(Compilation, "unbound", counted)
     return done
 
 

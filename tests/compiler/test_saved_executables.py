@@ -13,9 +13,8 @@ from support.images import run_python
 import fusel
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.machine import host_cpu
-from fusel.compiler import driver
 from fusel.compiler.compilation import Compilation
-from fusel.compiler.store import image_sections
+from fusel.compiler.store import executables, image_sections
 from fusel.compiler.store.container import write_container
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo.arguments import flatten
@@ -46,7 +45,7 @@ def looks_up(program):
 
 
 def test_loading_neither_parses_nor_compiles(saved, monkeypatch):
-    monkeypatch.setattr(driver, "parse_hlo", lambda *_: pytest.fail("the HLO was parsed"))
+    monkeypatch.setattr(executables, "parse_hlo", lambda *_: pytest.fail("the HLO was parsed"))
     program = fusel.load_executable(saved, threads=3)
     assert looks_up(program)
     assert program.executable.threads == 3
@@ -83,8 +82,8 @@ def test_a_loaded_program_can_be_profiled_and_saved_again(saved):
     ],
 )
 def test_another_cpu_or_release_compiles_the_stored_hlo(saved, monkeypatch, change):
-    compiles, image = [], Compilation.image
-    monkeypatch.setattr(Compilation, "image", lambda self: compiles.append(self) or image(self))
+    compiles, image = [], Compilation.unbound
+    monkeypatch.setattr(Compilation, "unbound", lambda self: compiles.append(self) or image(self))
     monkeypatch.setattr(*change)
     assert looks_up(fusel.load_executable(saved))
     assert len(compiles) == 1
@@ -98,7 +97,7 @@ def test_a_file_of_version_1_opens():
 def test_the_layout_is_the_documented_one(saved):
     data = saved.read_bytes()
     magic, version, count = struct.unpack_from("<8sII", data)
-    assert (magic, version) == (b"\x89FUSEL\r\n", 1)
+    assert (magic, version) == (b"\x89FUSEL\r\n", 2)
     assert data[16:48] == hashlib.sha256(data[:16] + data[48:]).digest()
     rows = [struct.unpack_from("<16sQQ", data, 48 + 32 * n) for n in range(count)]
     sections = {name.rstrip(b"\0"): data[offset : offset + size] for name, offset, size in rows}
@@ -135,8 +134,8 @@ def test_any_changed_or_missing_byte_is_noticed(saved):
 
 def test_a_later_format_asks_for_an_upgrade(saved):
     data = saved.read_bytes()
-    saved.write_bytes(data[:8] + b"\2" + data[9:])
-    with pytest.raises(UnsupportedError, match=r"format 2.*upgrade fusel"):
+    saved.write_bytes(data[:8] + b"\3" + data[9:])
+    with pytest.raises(UnsupportedError, match=r"format 3.*upgrade fusel"):
         fusel.load_executable(saved)
 
 
@@ -173,7 +172,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("fusel.compiler.program.write_container", fill_the_disk)
+    monkeypatch.setattr("fusel.compiler.store.executables.write_container", fill_the_disk)
     with pytest.raises(ArgumentError, match="No space left"):
         program.save(saved)
     assert (saved.read_bytes(), os.listdir(saved.parent)) == (before, [saved.name])

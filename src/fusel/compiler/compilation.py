@@ -3,13 +3,16 @@
 from functools import cached_property
 from typing import Any
 
-from fusel.backends.protocol import AnyImage, Backend, Code
-from fusel.compiler.pipeline import fusing_passes, lowering_passes
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.protocol import Backend, Code
+from fusel.compiler.pipeline import LOOP_PASSES, fusing_passes, lowering_passes
 from fusel.compiler.progress import show_progress
+from fusel.compiler.weights import Prologue, Unbound, lift_weights
 from fusel.hlo.module import Module
 from fusel.loops.machine import Machine
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.pipeline import Pipeline
+from fusel.passes.prologue import Split, split_prologue
 from fusel.planning.buffers import Assignment, assign_buffers
 from fusel.planning.catalog import KernelCatalog
 from fusel.planning.order import Schedule
@@ -28,14 +31,30 @@ class Compilation:
         self._verify = verify
 
     @cached_property
-    def optimized(self) -> Module:
+    def _parts(self) -> tuple[Module, Split | None]:
         module = self.source.clone()
+        lift_weights(module)
         self._run(lowering_passes(self.generator.passes), module)
+        split = split_prologue(module)
+        self._run(LOOP_PASSES, module)
         self._fuse(module)
-        return module
+        return module, split
 
     def _fuse(self, module: Module) -> None:
         self._run(fusing_passes(self.generator, self.reasons), module)
+
+    @property
+    def optimized(self) -> Module:
+        """The main program."""
+        return self._parts[0]
+
+    @cached_property
+    def prologue(self) -> Prologue | None:
+        """It runs in this process, whatever the main program is for."""
+        split, host = self._parts[1], CpuBackend()
+        if split is None:
+            return None
+        return Prologue(Compilation(split.module, host, verify=self._verify).image(), split.reads)
 
     def _run(self, passes: Pipeline, module: Module) -> None:
         passes.run(module, verify=self._verify)
@@ -51,11 +70,16 @@ class Compilation:
     def code(self, *, is_stepped: bool = False) -> Code:
         return self.generator.emit(self.thunks, self.catalog, is_stepped)
 
-    def image(self, *, is_stepped: bool = False) -> AnyImage:
+    def image(self, *, is_stepped: bool = False) -> Any:
+        """Ready to be loaded, for a module without fixed parameters."""
+        return self.unbound(is_stepped=is_stepped).bind(self.optimized.weights)
+
+    def unbound(self, *, is_stepped: bool = False) -> Unbound:
         with show_progress(self.source.name) as progress:
             progress.stage = "simplifying and fusing"
             _ = self.optimized
             progress.stage = "writing kernels"
             code = self.code(is_stepped=is_stepped)
             progress.stage = "emitting machine code"
-            return code.image()
+            main: Any = code.image()
+        return Unbound(main, self.prologue)

@@ -8,18 +8,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fusel.backends.protocol import AnyImage
+from fusel.backends.protocol import Backend, Loaded
 from fusel.backends.table import find_backend
+from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.compiler.program import Program, Request
-from fusel.compiler.store.cache import cached_image, emit_cached_object
-from fusel.compiler.store.container import read_container
+from fusel.compiler.store.cache import Entry, emit_cached_object
 from fusel.compiler.store.digest import digest_module, digest_text
-from fusel.compiler.store.files import checked_path
-from fusel.compiler.store.image_sections import decode_image
-from fusel.errors import ArgumentError, FuselError, ParseError
+from fusel.compiler.store.executables import SavedExecutable
+from fusel.compiler.weights import Unbound, frozen, lift_weights
 from fusel.hlo.attributes import Literal
+from fusel.hlo.dtype import Array
 from fusel.hlo.module import Module
-from fusel.hlo.text.parser import parse_hlo
 from fusel.runtime.imports import Callback
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.resources import choose_threads
@@ -30,8 +29,7 @@ __all__ = ["Program", "compile_module", "compile_text", "load_executable"]
 def compile_module(
     module: Module, device: str = "cpu", threads: int | None = None, callbacks: Sequence[Callback] = ()
 ) -> Program:
-    source = _snapshot(module)
-    return _compile(partial(digest_module, source), lambda: source, device, threads, callbacks)
+    return _compile_lifted(_snapshot(module), find_backend(device), threads, callbacks)
 
 
 def compile_text(
@@ -40,61 +38,72 @@ def compile_text(
     device: str = "cpu",
     threads: int | None = None,
     callbacks: Sequence[Callback] = (),
+    fixed_parameters: Sequence[int] = (),
 ) -> Program:
-    """`parse` reads `text`, and is not called if the cache has the program."""
-    return _compile(partial(digest_text, text), parse, device, threads, callbacks)
+    """`parse` reads `text`. It is not called if the cache has the program, unless the text holds weights."""
+    backend = find_backend(device)
+
+    def source() -> Module:
+        module = parse()
+        module.fixed_parameters = frozenset(fixed_parameters)
+        lift_weights(module)
+        return module
+
+    request = Request(source, backend, choose_threads(threads), callbacks)
+    entry = _entry(lambda: digest_text(text) + ascii(fixed_parameters).encode(), backend)
+    if (code := entry.fetch()) is None:
+        module = source()
+        if module.weights:
+            return _compile_lifted(module, backend, threads, callbacks)
+        entry.store(code := _generate(module, backend))
+    return _load(code, (), request)
 
 
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Program:
     """Code that was saved by another release, or on another CPU, is compiled again from the file's HLO."""
-    path = checked_path(path)
-    try:
-        with open(path, "rb") as file:
-            sections = read_container(file)
-        if "hlo" not in sections:
-            raise ParseError("this file holds no program")
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-    except FuselError as error:
-        raise type(error)(f"{path}: error: {error}") from None
-
-    def parse() -> Module:
-        return parse_hlo(str(sections["hlo"], errors="replace"), f"{path} (stored HLO)")
-
-    backend = find_backend("cpu")
-    if image := decode_image(sections, backend.machine()):
-        return _load(image, Request(parse, backend, choose_threads(threads)))
-    return compile_text(bytes(sections["hlo"]), parse, threads=threads)
+    saved, backend = SavedExecutable(path), find_backend("cpu")
+    if code := saved.code(backend.machine()):
+        return _load(code, saved.weights, Request(saved.module, backend, choose_threads(threads)))
+    return _compile_lifted(_snapshot(saved.module()), backend, threads, ())
 
 
-def _compile(
-    digest: Callable[[], bytes],
-    source: Callable[[], Module],
-    device: str,
-    threads: int | None,
-    callbacks: Sequence[Callback],
+def _compile_lifted(
+    module: Module, backend: Backend[Any], threads: int | None, callbacks: Sequence[Callback]
 ) -> Program:
-    backend = find_backend(device)
-    request = Request(source, backend, choose_threads(threads), callbacks)
-    machine = backend.machine()
-
-    def build() -> Any:
-        from fusel.compiler.compilation import Compilation
-
-        return Compilation(source(), backend, machine).image()
-
-    # The machine is the one option that the code depends on: threads and callbacks are bound afterwards.
-    return _load(cached_image(digest, machine, build) if backend.is_stored else build(), request)
+    request = Request(lambda: module, backend, choose_threads(threads), callbacks)
+    entry = _entry(partial(digest_module, module), backend)
+    if (code := entry.fetch()) is None:
+        entry.store(code := _generate(module, backend))
+    return _load(code, module.weights, request)
 
 
-def _load(image: AnyImage, request: Request) -> Program:
+def _entry(digest: Callable[[], bytes], backend: Backend[Any]) -> Entry:
+    """The machine is the one option that the code depends on: threads and callbacks are bound afterwards."""
+    return Entry(digest if backend.is_stored else None, backend.machine())
+
+
+def _generate(module: Module, backend: Backend[Any]) -> Unbound:
+    from fusel.compiler.compilation import Compilation
+
+    return Compilation(module, backend, backend.machine()).unbound()
+
+
+def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
     native_runtime(emit_cached_object)  # Else the executable compiles it, being below the cache.
-    return Program(request.backend.load(image, request.threads, request.callbacks), request)
+
+    def load(arguments: Sequence[Array]) -> Loaded:
+        image = code.bind(weights, arguments, request.threads)
+        return request.backend.load(image, request.threads, request.callbacks)
+
+    numbers = code.fixed_parameters
+    return Program(BoundOnCall(code.main, numbers, load) if numbers else load(()), request, code)
 
 
 def _snapshot(module: Module) -> Module:
-    """A copy that the module's owner cannot change."""
+    """A copy that the module's owner cannot change, with its weights lifted."""
     twin = module.clone()
+    lift_weights(twin)
+    twin.weights = tuple(map(frozen, twin.weights))
     for computation in twin.computations():
         for x in computation.instructions:
             if isinstance(x.attrs, Literal) and x.attrs.value.flags.writeable:

@@ -20,12 +20,14 @@ from fusel.backends.cpu.machine import choose_cpu
 from fusel.compiler.compilation import Compilation
 from fusel.compiler.progress import show_progress
 from fusel.compiler.store.files import checked_path, writing
+from fusel.compiler.weights import Unbound
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.module import Metadata, Module
 from fusel.hlo.ops.custom_calls import is_host_callback
 from fusel.hlo.text.source import printable
 from fusel.native.abi import ALIGNMENT
 from fusel.native.target import Target, host_target
+from fusel.runtime.image import Image
 from fusel.runtime.resources import choose_threads
 
 _LAPACK = ("-llapack", "-lblas")
@@ -65,7 +67,8 @@ def export_module(
         _refuse_callbacks(compilation.optimized)
         code = compilation.code()
         assert isinstance(code, CpuCode)
-        write_export_entry(code.unit, code.interface, f"{name}_run", threads)
+        bound = Unbound(Image(b"", code.interface), compilation.prologue).bind(compilation.optimized.weights)
+        write_export_entry(code.unit, bound.interface, f"{name}_run", threads)
         image = code.image()
     interface = image.interface
     libraries = (*_LAPACK * bool(interface.lapack_routines), "-lm", *["-pthread"] * (threads > 1))

@@ -36,10 +36,15 @@ def lowering_passes(own: Sequence[Pass]) -> Pipeline:
         SIMPLIFY,
         refuse_unsupported,  # After the simplifier, which may find an unsupported operation dead.
         *own,
-        shape_for_loops,  # After it too, because it would undo these.
-        note_trip_counts,
-        store_state_by_component,
     )
+
+
+# The prologue is split off between `lowering_passes` and these.
+LOOP_PASSES = Pipeline(
+    shape_for_loops,  # After the simplifier, because it would undo these.
+    note_trip_counts,
+    store_state_by_component,
+)
 
 
 def fusing_passes(model: TilingModel, reasons: Reasons) -> Pipeline:

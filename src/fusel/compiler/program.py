@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from fusel.backends.protocol import Backend, Loaded, Stepped
-from fusel.compiler.store.container import write_container
+from fusel.compiler.store.executables import write_executable
 from fusel.compiler.store.files import writing
-from fusel.compiler.store.image_sections import encode_image
+from fusel.compiler.weights import Unbound
 from fusel.errors import UnsupportedError
 from fusel.hlo.module import Module
-from fusel.release import VERSION
 from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
@@ -50,7 +49,8 @@ class Program:
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
-    def __init__(self, executable: Loaded, request: Request) -> None:
+    def __init__(self, executable: Loaded, request: Request, code: Unbound | None = None) -> None:
+        self._code = code
         self.executable = executable
         self._request = request
         self.__call__ = executable.call
@@ -65,7 +65,7 @@ class Program:
         raise UnsupportedError("a program cannot be pickled; use program.save and fusel.load_executable")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the machine code and its HLO to a file that `fusel.load_executable` reads."""
+        """Write the machine code, its HLO and its weights to a file that `fusel.load_executable` reads."""
         image, backend = self.executable.image, self._request.backend
         if not isinstance(image, Image):
             raise UnsupportedError(
@@ -73,10 +73,9 @@ class Program:
             )
         if image.interface.host_calls:
             raise UnsupportedError("a program that calls back into Python cannot be saved")
+        assert self._code
         with writing(path) as file:
-            hlo = str(self._request.source()).encode(errors="replace")
-            sections = encode_image(image, backend.machine())
-            write_container(file, {"release": VERSION.encode(), "hlo": hlo, **sections})
+            write_executable(file, self._request.source(), self._code, backend.machine())
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
         """Queue a call on a stream, which reads the arrays when it gets there."""

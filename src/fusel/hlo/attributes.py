@@ -9,10 +9,19 @@ import numpy as np
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Dims
 
+_BLOCK = 4096  # Elements that are compared at once, so that most large arrays are not read to their end.
+
 
 @dataclass(frozen=True)
 class Parameter:
     number: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant whose value is kept from the compiler: an index into `Module.weights`."""
+
+    weight: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +38,8 @@ class Literal:
         stored = self.value[(*(slice(None if step else 1) for step in self.value.strides), ...)]
         flat = np.ascontiguousarray(stored).reshape(-1)
         rows = flat.view(np.uint8).reshape(flat.size, -1)
-        return flat[:1].reshape(()) if (rows == rows[0]).all() else None
+        blocks = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
+        return flat[:1].reshape(()) if all((block == rows[0]).all() for block in blocks) else None
 
     @cached_property
     def _identity(self) -> tuple[object, ...]:

@@ -7,13 +7,14 @@ Every collection keeps its order, so that nothing printed or emitted depends on 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, cast
 
 from typing_extensions import TypeVar
 
 from fusel.errors import VerifyError
 from fusel.hlo.attributes import CustomCall, Parameter
+from fusel.hlo.dtype import Array
 from fusel.hlo.shape import AnyShape, Shape
 
 if TYPE_CHECKING:
@@ -204,6 +205,8 @@ class Module:
     entry: Computation
     header: dict[str, str] = field(default_factory=dict)  # Attributes of the first line, as written.
     path: str = ""  # Where it was read from.
+    weights: tuple[Array, ...] = ()  # The values of its `weight` instructions, which no pass may look at.
+    fixed_parameters: frozenset[int] = frozenset()  # Those that a front end passes unchanged on every call.
 
     def computations(self) -> list[Computation]:
         """Every computation that the entry reaches, callees first."""
@@ -215,7 +218,7 @@ class Module:
             twins[computation] = computation.clone()
             for instruction in twins[computation].instructions:
                 instruction.called = tuple(twins[callee] for callee in instruction.called)
-        return Module(self.name, twins[self.entry], dict(self.header), self.path)
+        return replace(self, entry=twins[self.entry], header=dict(self.header))
 
     def __str__(self) -> str:
         from fusel.hlo.text.printer import print_module

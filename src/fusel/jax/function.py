@@ -128,6 +128,7 @@ class _Executable:
         self._readers = [private.reader(leaf) for leaf in (*leaves, *lowering.closed_refs)]
         if len(self._leading) + len(self._readers) != len(module.entry.parameters):
             raise UnsupportedError("fusel.jit takes arrays, scalars, keys and refs, and pytrees of them")
+        module.fixed_parameters = frozenset(range(lowering.token_count, len(self._leading)))
         self._program = compile_module(module, device, callbacks=lowering.callbacks)
         self._token_count, self._writers = lowering.token_count, lowering.writers
         self._closed_refs, self._updated_refs = lowering.closed_refs, lowering.updated_refs

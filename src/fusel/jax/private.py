@@ -299,6 +299,7 @@ class SentProgram:
     name: str
     text: str  # With no source lines, so that editing a script leaves its programs in the cache.
     donated: list[int]  # Numbers of parameters.
+    closed_over: list[int]  # The same, for constants that JAX passes as arguments.
     device_count: int
 
 
@@ -319,5 +320,6 @@ def decode_program(bytecode: bytes) -> SentProgram:
             for number, marks in enumerate(parameters)
             if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
         ],
+        closed_over=[number for number, marks in enumerate(parameters) if "jax.const" in marks],
         device_count=math.prod(counts),
     )

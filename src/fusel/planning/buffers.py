@@ -86,6 +86,7 @@ class Assignment:
     inputs: list[Storage]
     outputs: list[Storage]
     temporaries: list[Storage]
+    weights: dict[int, Storage]  # By number.
 
 
 def assign_buffers(entry: Schedule) -> Assignment:
@@ -94,13 +95,14 @@ def assign_buffers(entry: Schedule) -> Assignment:
     outputs = [Storage(value.shape.byte_size) for value in entry.results]
     plan = _Planner(entry, timeline, inputs, writable=[], is_entry=True).plan(outputs)
     temporaries = [storage for storage in timeline.created if not storage.merged_into and storage.byte_size]
-    return Assignment(plan, inputs, outputs, temporaries)
+    return Assignment(plan, inputs, outputs, temporaries, timeline.weights)
 
 
 class _Timeline:
     def __init__(self) -> None:
         self.now = 0
         self.created: list[Storage] = []
+        self.weights: dict[int, Storage] = {}
 
     def step(self, touched: Sequence[Storage]) -> None:
         self.now += 1
@@ -142,6 +144,9 @@ class _Planner:
         for x in self.schedule.order:
             if x.op is ops.CONSTANT:
                 self.storage[self.schedule.aliases[x][0]] = Storage(x.shape.byte_size, literal=x.attrs.value)
+            elif x.op is ops.WEIGHT:
+                storage = self.timeline.weights.setdefault(x.attrs.weight, Storage(x.shape.byte_size))
+                self.storage[self.schedule.aliases[x][0]] = storage
             elif not is_view(x) and x.op is not ops.PARAMETER:
                 self._run(x)
         results = [self.storage[value] for value in self.schedule.results]

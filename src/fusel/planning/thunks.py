@@ -35,7 +35,7 @@ _NOTHING = BufferSlice(Space.ARENA, 0, 0, 0)
 @dataclass(frozen=True)
 class ThunkProgram:
     thunks: SequentialThunk
-    argument_count: int
+    argument_count: int  # With the weights: the inputs whose values are not known yet.
     interface: Interface  # Less what only the code of its kernels tells.
     small_bytes: tuple[int, ...]
     slices: dict[Storage, BufferSlice]
@@ -49,6 +49,7 @@ def emit_thunks(assignment: Assignment, entry: Computation) -> ThunkProgram:
 class _Emitter:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
+        self.inputs = [*assignment.inputs, *assignment.weights.values()]
         self.slices: dict[Storage, BufferSlice] = {}
         self.constants: dict[Literal, int] = {}
         self.host_calls: list[HostCall] = []
@@ -63,7 +64,7 @@ class _Emitter:
             else:
                 large.append(storage)
         spaces = {
-            Space.INPUT: self.assignment.inputs,
+            Space.INPUT: self.inputs,
             Space.OUTPUT: self.assignment.outputs,
             Space.SMALL: small,
         }
@@ -84,9 +85,10 @@ class _Emitter:
             lapack_routines=(),
             host_calls=tuple(self.host_calls),
             may_run_long=self.has_loops,
+            weights=tuple(self.assignment.weights),
         )
         small_bytes = tuple(storage.byte_size for storage in small)
-        return ThunkProgram(thunks, len(self.assignment.inputs), interface, small_bytes, self.slices)
+        return ThunkProgram(thunks, len(self.inputs), interface, small_bytes, self.slices)
 
     def _slice(self, storage: Storage | None) -> BufferSlice:
         if storage is None or not storage.byte_size:
@@ -94,7 +96,7 @@ class _Emitter:
         if storage.literal is None:
             return self.slices[storage.resolved()]
         number = self.constants.setdefault(Literal(storage.literal), len(self.constants))
-        return BufferSlice(Space.INPUT, len(self.assignment.inputs) + number, 0, storage.byte_size)
+        return BufferSlice(Space.INPUT, len(self.inputs) + number, 0, storage.byte_size)
 
     def _slices(self, storages: Sequence[Storage]) -> tuple[BufferSlice, ...]:
         return tuple(map(self._slice, storages))

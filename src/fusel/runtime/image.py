@@ -20,6 +20,8 @@ class Interface:
     lapack_routines: tuple[str, ...]
     host_calls: tuple[HostCall, ...]
     may_run_long: bool = True  # Watching for Ctrl-C takes two system calls, which a brief program skips.
+    # The numbers of the weights that come before `constants`, which they join before the image is loaded.
+    weights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from support.kernels import GuardedBuffer
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.machine import choose_cpu, host_cpu
 from fusel.compiler.compilation import Compilation
+from fusel.hlo import ops
 from fusel.hlo.arguments import nest
+from fusel.hlo.attributes import Literal
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.text.parser import parse_hlo
 from fusel.hlo.tolerance import mismatch
@@ -44,7 +46,10 @@ def _comparisons(case):
     module, arguments = parse_hlo(case.text), case.arguments
     expected = evaluate(module, *arguments)
     compilation = Compilation(module, CpuBackend(), _target(case.target), verify=True)
-    yield "the passes change the result", _difference(evaluate(compilation.optimized, *arguments), expected)
+    yield (
+        "the passes change the result",
+        _difference(evaluate(_with_values(compilation), *arguments), expected),
+    )
 
     image = compilation.image()
     library = Library(image.object_code, [ENTRY_NAME])
@@ -55,6 +60,17 @@ def _comparisons(case):
     if case.is_stepped:
         stepped = SteppedExecutable(compilation.image(is_stepped=True), threads=3)(*arguments)
         yield "stepping changes the result", mismatch(stepped, alone, exact=True)
+
+
+def _with_values(compilation):
+    """The optimised module, with constants in the place of its weights."""
+    module, prologue = compilation.optimized.clone(), compilation.prologue
+    values = [*module.weights, *(prologue.run(module.weights) if prologue else ())]
+    for computation in module.computations():
+        for x in computation.instructions:
+            if x.op is ops.WEIGHT:
+                x.op, x.attrs = ops.CONSTANT, Literal(values[x.attrs.weight])
+    return module
 
 
 def _target(name):

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from fusel.compiler.store.container import Content, read_container, write_container
 from fusel.compiler.store.files import PARTIAL_PATTERN, replacing
-from fusel.compiler.store.image_sections import code_origin, decode_image, encode_image
+from fusel.compiler.store.image_sections import code_origin, decode_code, encode_code
+from fusel.compiler.weights import Unbound
 from fusel.errors import FuselError
 from fusel.hlo.shape import TOKEN
 from fusel.native.backend import emit_object
@@ -29,31 +30,37 @@ _ABANDONED_SECONDS = 3600
 _OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.fusel|({PARTIAL_PATTERN})")
 
 
-def cached_image(digest: Callable[[], bytes], target: Target, build: Callable[[], Image]) -> Image:
-    """The stored image of the program that `digest` names, or else the one that `build` compiles."""
-    folder = _cache_folder()
-    origin = None if folder is None else code_origin(target)
-    if folder is None or origin is None:
-        return build()
-    key = hashlib.sha256(origin + b"\0" + digest()).hexdigest()
-    path = folder / key[0] / f"{key}.fusel"
-    with suppress(OSError, FuselError):
-        if image := _fetch(path, target):
-            return image
-    image = build()
-    with suppress(OSError):
-        _store(path, encode_image(image, target))
-    return image
+class Entry:
+    """The place of the program that `digest` names. Without one, or with the cache off, it stays empty."""
+
+    def __init__(self, digest: Callable[[], bytes] | None, target: Target) -> None:
+        self._target = target
+        self._path: Path | None = None
+        if digest and (folder := _cache_folder()) and (origin := code_origin(target)):
+            key = hashlib.sha256(origin + b"\0" + digest()).hexdigest()
+            self._path = folder / key[0] / f"{key}.fusel"
+
+    def fetch(self) -> Unbound | None:
+        with suppress(OSError, FuselError):
+            return _fetch(self._path, self._target) if self._path else None
+        return None
+
+    def store(self, code: Unbound) -> None:
+        if self._path:
+            with suppress(OSError):
+                _store(self._path, encode_code(code, self._target))
 
 
 def cached_object(name: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """The same for code of fusel's own, which is stored as an image that takes and needs nothing.
+    """Code of fusel's own, which is stored as an image that takes and needs nothing.
 
     Unlike a program, such code may know how this Python lays out its objects.
     """
     name = f"{sys.implementation.cache_tag}{sys.abiflags} {name}"
-    nothing = Interface((), TOKEN, (), 0, 0, 0, (), ())
-    return cached_image(name.encode, target, lambda: Image(build(), nothing)).object_code
+    entry = Entry(name.encode, target)
+    if (code := entry.fetch()) is None:
+        entry.store(code := Unbound(Image(build(), Interface((), TOKEN, (), 0, 0, 0, (), ()))))
+    return code.main.object_code
 
 
 def emit_cached_object(text: str, target: Target) -> bytes:
@@ -74,7 +81,7 @@ def _cache_folder() -> Path | None:
     return None
 
 
-def _fetch(path: Path, target: Target) -> Image | None:
+def _fetch(path: Path, target: Target) -> Unbound | None:
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not file.seekable():
@@ -82,7 +89,7 @@ def _fetch(path: Path, target: Target) -> Image | None:
         sections = read_container(file)
         with suppress(OSError):
             os.utime(file.fileno())  # Eviction goes by this.
-    return decode_image(sections, target) if bytes(sections.get("key", b"")) == path.stem.encode() else None
+    return decode_code(sections, target) if bytes(sections.get("key", b"")) == path.stem.encode() else None
 
 
 def _store(path: Path, sections: Mapping[str, Content]) -> None:

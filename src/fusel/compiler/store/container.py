@@ -1,13 +1,15 @@
 """The file that saved executables and cache entries share: named sections under one checksum.
 
-docs/formats.md defines the layout. Files of version 1 must open for ever, so add sections and change nothing.
+docs/formats.md defines the layout. Old files must open for ever, so add sections and change nothing.
 """
 
 import hashlib
 import io
+import mmap
 import os
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,12 +18,13 @@ from fusel.errors import ParseError, UnsupportedError
 Content = bytes | memoryview
 
 MAGIC = b"\x89FUSEL\r\n"
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<8sII")  # Magic, version, number of sections. The checksum and the table follow.
 _CHECKSUM_BYTES = 32
 _ROW = struct.Struct("<16sQQ")  # Name, offset, size.
 _TABLE_START = _HEADER.size + _CHECKSUM_BYTES
 _ALIGNMENT = 64
+_SMALLEST_MAPPED = 1 << 20  # Each mapping holds a file descriptor, which a small file is not worth.
 
 
 def write_container(file: io.BufferedIOBase, sections: Mapping[str, Content]) -> None:
@@ -37,8 +40,8 @@ def write_container(file: io.BufferedIOBase, sections: Mapping[str, Content]) ->
     file.writelines([header, _checksum(header, *rows, *body), *rows, *body])
 
 
-def read_container(file: io.BufferedIOBase) -> dict[str, memoryview]:
-    """The sections, read-only and aligned for any vector."""
+def read_container(file: io.BufferedIOBase, *, is_mapped: bool = False) -> dict[str, memoryview]:
+    """The sections, read-only and aligned for any vector. A large file is mapped if that is asked for."""
     header = file.read(_HEADER.size)
     if not header.startswith(MAGIC):
         raise ParseError("this is not a saved executable; fusel.load reads programs in other forms")
@@ -50,7 +53,7 @@ def read_container(file: io.BufferedIOBase) -> dict[str, memoryview]:
         raise UnsupportedError(
             f"this executable is in format {version}, and this fusel reads up to {_VERSION}; upgrade fusel"
         )
-    data = _read_aligned(file, header)
+    data = (_map(file) if is_mapped else None) or _read_aligned(file, header)
     table_end = _TABLE_START + count * _ROW.size
     if table_end > len(data) or data[_HEADER.size : _TABLE_START] != _checksum(header, data[_TABLE_START:]):
         raise damaged
@@ -58,6 +61,14 @@ def read_container(file: io.BufferedIOBase) -> dict[str, memoryview]:
     if any(offset + size > len(data) for _, offset, size in rows):
         raise damaged
     return {name.rstrip(b"\0").decode("latin-1"): data[offset : offset + size] for name, offset, size in rows}
+
+
+def _map(file: io.BufferedIOBase) -> memoryview | None:
+    """Processes that map one file share its pages. A pipe and some file systems cannot be mapped."""
+    with suppress(OSError, ValueError):
+        if os.fstat(file.fileno()).st_size >= _SMALLEST_MAPPED:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return None
 
 
 def _read_aligned(file: io.BufferedIOBase, header: bytes) -> memoryview:

@@ -17,9 +17,11 @@ def digest_text(text: str | bytes | bytearray) -> bytes:
 def digest_module(module: Module) -> bytes:
     """Names and source lines are left out, so that moving a function in its file does not compile it anew.
 
-    Printing the module would do too, but takes seconds for a model that holds its weights.
+    So are the values of its weights, on which no code depends.
     """
-    digest = hashlib.sha256(ascii(module.header).encode())
+    digest = hashlib.sha256(
+        ascii((module.header, sorted(module.fixed_parameters), len(module.weights))).encode()
+    )
     callees: dict[Computation, int] = {}
     for computation in module.computations():
         callees[computation] = len(callees)

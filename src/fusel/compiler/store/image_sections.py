@@ -1,4 +1,4 @@
-"""An `Image` as sections of a container: JSON for its records, and one section for each run of bytes.
+"""A program's code as sections of a container: JSON for its records, and one section for each run of bytes.
 
 These sections are decoded only by the compiler that wrote them, and only for the same CPU. So they simply
 follow the fields of the dataclasses, and are free to change with them.
@@ -14,13 +14,13 @@ from typing import Any, get_args, get_type_hints
 import numpy as np
 
 from fusel.compiler.store.container import Content
-from fusel.hlo.dtype import DType
+from fusel.compiler.weights import Unbound
+from fusel.hlo.dtype import Array, DType
 from fusel.native.target import Target
 from fusel.release import compiler_identity
-from fusel.runtime.image import Image
 
 
-def encode_image(image: Image, target: Target) -> dict[str, Content]:
+def encode_code(code: Unbound, target: Target) -> dict[str, Content]:
     """No sections at all if it cannot be told which compiler this is."""
     origin = code_origin(target)
     if origin is None:
@@ -38,17 +38,16 @@ def encode_image(image: Image, target: Target) -> dict[str, Content]:
             sections[name] = value
             return ["bytes", name]
         if isinstance(value, np.ndarray):
-            content = value.reshape(-1).view(np.uint8).data
-            return ["array", encode(DType.of(value.dtype)), encode(value.shape), encode(content)[1]]
+            return ["array", encode(DType.of(value.dtype)), encode(value.shape), encode(bytes_of(value))[1]]
         if is_dataclass(value):
             return [type(value).__name__, *(encode(getattr(value, field.name)) for field in fields(value))]
         return value
 
-    records = json.dumps(encode(image), separators=(",", ":"), default=int)
+    records = json.dumps(encode(code), separators=(",", ":"), default=int)
     return {"origin": origin, "image": records.encode(), **sections}
 
 
-def decode_image(sections: Mapping[str, memoryview], target: Target) -> Image | None:
+def decode_code(sections: Mapping[str, memoryview], target: Target) -> Unbound | None:
     """None unless this compiler made the code, for `target`."""
     if bytes(sections.get("origin", b"")) != code_origin(target):
         return None
@@ -67,8 +66,13 @@ def decode_image(sections: Mapping[str, memoryview], target: Target) -> Image | 
         kind = _record_types()[tag]
         return kind[parts[0]] if issubclass(kind, Enum) else kind(*parts)
 
-    image: Image = decode(json.loads(bytes(sections["image"])))
-    return image
+    code: Unbound = decode(json.loads(bytes(sections["image"])))
+    return code
+
+
+def bytes_of(value: Array) -> memoryview:
+    """In row-major order, and without a copy if the array is dense."""
+    return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
 
 
 def code_origin(target: Target) -> bytes | None:
@@ -81,7 +85,7 @@ def code_origin(target: Target) -> bytes | None:
 def _record_types() -> dict[str, Any]:
     """The dataclasses and enumerations that an image can hold. Decoding builds nothing else."""
     found: dict[str, Any] = {}
-    pending: list[Any] = [Image]
+    pending: list[Any] = [Unbound]
     while pending:
         hint = pending.pop()
         pending += get_args(hint)

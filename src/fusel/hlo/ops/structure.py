@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusel.errors import VerifyError
+from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
@@ -22,6 +22,10 @@ def first_value(_: Evaluator, __: Instruction, value: Value, *___: Value) -> Val
 def _infer_constant(instruction: Instruction[at.Literal]) -> Shape:
     value = instruction.attrs.value
     return Shape(DType.of(value.dtype), value.shape)
+
+
+def _refuse_weight(_: Evaluator, instruction: Instruction) -> Value:
+    raise UnsupportedError(f"{instruction.name} is a weight, which has a value only in a loaded program")
 
 
 def _infer_element(instruction: Instruction[at.TupleIndex]) -> AnyShape:
@@ -54,6 +58,7 @@ def started_by(instruction: Instruction, start: OpDef) -> Instruction:
 # A parameter is never evaluated: a call starts with its value in place.
 PARAMETER = OpDef("parameter", 0, lambda instruction: instruction.shape, first_value, at.Parameter)
 CONSTANT = OpDef("constant", 0, _infer_constant, lambda _, instruction: instruction.attrs.value, at.Literal)
+WEIGHT = OpDef("weight", 0, lambda instruction: instruction.array, _refuse_weight, at.Weight)
 TUPLE: OpDef = OpDef(
     "tuple",
     None,

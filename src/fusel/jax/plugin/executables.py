@@ -43,7 +43,7 @@ def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Devi
 
         return parse_stablehlo(source.text, f"<{source.name}>")
 
-    program = compile_text(source.text, parse, callbacks=callbacks)
+    program = compile_text(source.text, parse, callbacks=callbacks, fixed_parameters=source.closed_over)
     image, memory = program.executable.image, program.memory
     assert isinstance(image, Image)
     parameters = [leaf for shape in image.interface.parameters for leaf in shape.leaves]

@@ -15,7 +15,7 @@ from fusel.passes.control.passing import is_token
 from fusel.passes.inline import CONTROL_FLOW
 from fusel.passes.rewrite import rule
 
-_FREE = (ops.CONSTANT, ops.IOTA, ops.BROADCAST, ops.RESHAPE, ops.BITCAST, ops.SLICE)
+_FREE = (ops.CONSTANT, ops.WEIGHT, ops.IOTA, ops.BROADCAST, ops.RESHAPE, ops.BITCAST, ops.SLICE)
 _ALWAYS_WORTH_IT = (ops.DOT, ops.CONVOLUTION, ops.FFT, ops.GET_TUPLE_ELEMENT)
 _NEGLIGIBLE_BYTES = 64
 
@@ -47,7 +47,7 @@ def _invariants(loop: Instruction) -> dict[Instruction, int]:
                 found[x] = x.shape.byte_size
         elif all(operand in found for operand in x.operands) and _may_move(x):
             size = x.shape.byte_size
-            is_stored = x.op is ops.CONSTANT or x.op in _ALWAYS_WORTH_IT
+            is_stored = x.op in (ops.CONSTANT, ops.WEIGHT) or x.op in _ALWAYS_WORTH_IT
             found[x] = size if is_stored else min(size, sum(found[operand] for operand in x.operands))
     return found
 

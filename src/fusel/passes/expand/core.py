@@ -25,7 +25,8 @@ from fusel.passes.expand.narrow import STORAGE_OPS, index_operands, is_narrow, n
 from fusel.passes.expand.plain_forms import accumulator_type
 from fusel.passes.inline import is_elementwise
 
-_STRUCTURE = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.BITCAST, ops.CUSTOM_CALL)
+_INPUTS = (ops.PARAMETER, ops.CONSTANT, ops.WEIGHT)
+_STRUCTURE = (*_INPUTS, ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.BITCAST, ops.CUSTOM_CALL)
 _INDEXING = (ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.SCATTER)
 _LINEAR_ALGEBRA = (ops.FFT, ops.CHOLESKY, ops.TRIANGULAR_SOLVE)
 _MOVEMENT = (ops.COPY, ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.PAD)

@@ -1,0 +1,116 @@
+"""Splits off the work on weights alone, as a program that is run once, when the main one is loaded.
+
+The main program reads each result as a new weight. Nothing is widened or expanded unless a backend asked
+for it with `keep`: a value is stored only if it is no larger than what it is made from.
+"""
+
+from dataclasses import dataclass
+
+from fusel.analysis.fixed import FixedValues, is_kept
+from fusel.hlo import ops
+from fusel.hlo.attributes import Parameter, Weight
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.module import Computation, Instruction, Module, post_order
+from fusel.hlo.shape import Shape
+from fusel.passes.control.conditionals import shrink_conditional
+from fusel.passes.control.loop_state import forward_invariant, shrink_state
+from fusel.passes.flatten import forward_element
+from fusel.passes.rewrite import RuleSet, apply_rules, rule
+
+# These cost nothing where they are read, so storing them would only hold a weight twice.
+_VIEWS = (ops.WEIGHT, ops.PARAMETER, ops.RESHAPE, ops.BROADCAST, ops.SLICE, ops.BITCAST, ops.BITCAST_CONVERT)
+_SELECTIONS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
+_STORED = (ops.WEIGHT, ops.PARAMETER, ops.CONSTANT)
+_NEGLIGIBLE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Split:
+    """The result of `module` is a tuple of new weights, which are numbered after those that were there."""
+
+    module: Module
+    reads: tuple[Weight | Parameter, ...]  # For each of its parameters, what the main program calls it.
+
+
+@rule(ops.OPT_BARRIER)
+def _drop_mark(b: Builder, mark: Instruction) -> Instruction:
+    return mark.operands[0]
+
+
+_DROP_MARKS = RuleSet([_drop_mark])
+# Loops and branches let go of the originals. No rule here looks at arithmetic, so none can undo packing.
+_TIDY = RuleSet([_drop_mark, forward_element, forward_invariant, shrink_state, shrink_conditional])
+
+
+def split_prologue(module: Module) -> Split | None:
+    """Changes `module`, which is core HLO but for the marks of `keep`, into the main program."""
+    values = FixedValues(module)
+    stored = _worth_storing(values)
+    if not stored:
+        if any(is_kept(x) for computation in module.computations() for x in computation.instructions):
+            apply_rules(module, _DROP_MARKS)
+        return None
+    split, numbers = _outline(module, values, stored)
+    for x in stored:
+        home = values.homes[x]
+        attrs = Weight(len(module.weights) + numbers[x])
+        home.replace_uses(x, home.add(Instruction(ops.WEIGHT, x.shape, attrs=attrs, metadata=x.metadata)))
+    while apply_rules(module, _TIDY):
+        pass
+    return split
+
+
+def _worth_storing(values: FixedValues) -> list[Instruction]:
+    sources, made_from = values.sources, _source_bytes(values)
+
+    def pays(x: Instruction) -> bool:
+        if x not in values.fixed or not isinstance(x.shape, Shape) or sources[x] != x.operands:
+            return False
+        return is_kept(x) or (
+            x.op not in _VIEWS and x.shape.byte_size <= max(made_from[x], _NEGLIGIBLE_BYTES)
+        )
+
+    roots = {home.root for home in values.homes.values()}
+    read_by_the_rest = [x for x in sources if x in roots or any(user not in sources for user in x.users)]
+    return [x for x in post_order(read_by_the_rest, lambda x: () if pays(x) else sources[x]) if pays(x)]
+
+
+def _source_bytes(values: FixedValues) -> dict[Instruction, float]:
+    """For each value, the fewest bytes that it can be made from without much work."""
+    found: dict[Instruction, float] = {}
+    for x, sources in values.sources.items():
+        size = x.shape.byte_size
+        if x.op in _STORED:
+            found[x] = size
+        elif x.op in _SELECTIONS:  # A part of a widened weight is widened too.
+            found[x] = found[sources[0]] * size / max(sources[0].shape.byte_size, size, 1)
+        else:
+            found[x] = size if is_kept(x) else min(size, sum(found[each] for each in dict.fromkeys(sources)))
+    return found
+
+
+def _outline(
+    module: Module, values: FixedValues, stored: list[Instruction]
+) -> tuple[Split, dict[Instruction, int]]:
+    """The prologue, and which of its results each stored value is. Equal values are one result."""
+    b = Builder(Computation("prologue"))
+    twins: dict[Instruction, Instruction] = {}
+    reads: dict[Weight | Parameter, Instruction] = {}
+    built: dict[object, Instruction] = {}
+    for x in post_order(stored, values.sources.__getitem__):
+        operands = tuple(twins[source] for source in values.sources[x])
+        if x.op is ops.WEIGHT or x.op is ops.PARAMETER:
+            if x.attrs not in reads:
+                reads[x.attrs] = b.parameter(len(reads), x.shape)
+            twins[x] = reads[x.attrs]
+        elif is_kept(x) or values.sources[x] != x.operands:
+            twins[x] = operands[0]
+        else:
+            key = (x.op, x.shape, x.attrs, x.called, operands)
+            if key not in built:
+                built[key] = b.computation.add(x.clone(operands))
+            twins[x] = built[key]
+    results = {twin: number for number, twin in enumerate(dict.fromkeys(twins[x] for x in stored))}
+    b.computation.root = b.pack(list(results))
+    prologue = Module(f"{module.name}.prologue", b.computation).clone()  # It shared its reducers.
+    return Split(prologue, tuple(reads)), {x: results[twins[x]] for x in stored}
