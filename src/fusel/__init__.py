@@ -25,23 +25,14 @@ if TYPE_CHECKING:
     from fusel.api import ModuleGroup, compile, evaluate, export, jit, load_executable
     from fusel.reading import load, parse
 else:
-    _HOMES = {
-        "ModuleGroup": "api",
-        "compile": "api",
-        "evaluate": "api",
-        "export": "api",
-        "load_executable": "api",
-        "jit": "api",
-        "load": "reading",
-        "parse": "reading",
-    }
 
     def __getattr__(name):
         if name in ("runtime", "tf"):
             return import_module(f"fusel.{name}")
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'fusel' has no attribute '{name}'")
-        globals()[name] = value = getattr(import_module(f"fusel.{_HOMES[name]}"), name)
+        home = "fusel.reading" if name in ("load", "parse") else "fusel.api"
+        globals()[name] = value = getattr(import_module(home), name)
         return value
 
     def __dir__():

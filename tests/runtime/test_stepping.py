@@ -236,6 +236,11 @@ def test_t6_a_thunk_waits_for_others_whose_slices_conflict(first, second, waits)
     assert plan(a, b, beside, across)[1] == ({"across": ["dot_a"]} if waits else {})
 
 
+def overlap(p, q):
+    is_same_space = (p.space, p.number) == (q.space, q.number)
+    return is_same_space and p.offset < q.offset + q.byte_size and q.offset < p.offset + p.byte_size
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_t6_random_schedules_order_every_dependence_with_no_wait_to_spare(seed):
     generator, thunks = random.Random(seed), []
@@ -250,7 +255,7 @@ def test_t6_random_schedules_order_every_dependence_with_no_wait_to_spare(seed):
         assert not any(wait in behind[n] for wait in step.waits for n in direct)
     for (i, x), (j, y) in itertools.combinations(enumerate(thunks), 2):
         pairs = (x.results, y.operands), (x.operands, y.results), (x.results, y.results)
-        if x in y.after or any(p.overlaps(q) for (p,), (q,) in pairs):
+        if x in y.after or any(overlap(p, q) for (p,), (q,) in pairs):
             assert i in behind[j]
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from fusel.analysis.constants import number_of
 from fusel.analysis.trip_count import (
     counter_step,
-    integer_limits,
     is_invariant,
     is_transparent,
     loop_test,
@@ -17,7 +16,7 @@ from fusel.analysis.trip_count import (
 )
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Computation, Instruction, post_order
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Shape

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusel.analysis.constants import number_of
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import integer_limits
 from fusel.hlo.module import Instruction
 
 MIRRORED = {
@@ -30,12 +30,6 @@ class LoopTest:
     step: int
     direction: Direction
     bound: Instruction  # Has the same value on every trip: a constant, or an operand of the loop.
-
-
-def integer_limits(dtype: DType) -> tuple[int, int]:
-    """The least and the greatest value of pred or an integer type."""
-    half = 1 << (dtype.bits - 1)
-    return (-half, half - 1) if dtype.is_signed else (0, 2 * half - 1)
 
 
 def state_index(x: Instruction) -> int | None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fusel.errors import ArgumentError, UnsupportedError
-from fusel.hlo.dtype import Array, DType
+from fusel.hlo.dtype import Array, DType, integer_limits
 from fusel.hlo.ops.definition import Value, flatten
-from fusel.hlo.ops.numerics import convert, integer_range
+from fusel.hlo.ops.numerics import convert
 from fusel.hlo.shape import AnyShape, Shape
 
 __all__ = ["check_arguments", "flatten", "nest"]
@@ -77,7 +77,7 @@ def _as_array(shape: Shape, argument: object) -> Array | None:
     if isinstance(argument, bool):
         return np.array(argument)
     if isinstance(argument, int) and dtype.is_integer:
-        low, high = integer_range(dtype)
+        low, high = integer_limits(dtype)
         return np.array(argument, dtype.numpy) if low <= argument <= high else None
     if isinstance(argument, int) and argument.bit_length() < 1024:
         argument = float(argument)

@@ -81,5 +81,11 @@ class DType(Enum):
         return dtype
 
 
+def integer_limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of pred or an integer type."""
+    half = 1 << (dtype.bits - 1)
+    return (-half, half - 1) if dtype.is_signed else (0, 2 * half - 1)
+
+
 DTYPES_BY_TEXT = {dtype.text: dtype for dtype in DType}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType}

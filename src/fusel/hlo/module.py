@@ -241,23 +241,31 @@ def remove_if_dead(computation: Computation, instruction: Instruction) -> bool:
     return removed
 
 
-def post_order(starts: Iterable[Node], predecessors: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """The nodes that `starts` reach in an acyclic graph, each after its predecessors; no recursion."""
+def post_order(
+    starts: Iterable[Node],
+    predecessors: Callable[[Node], Iterable[Node]],
+    on_cycle: Callable[[list[Node]], None] | None = None,
+) -> list[Node]:
+    """The nodes that `starts` reach, each after its predecessors unless they close a cycle; no recursion."""
     order: list[Node] = []
-    seen: set[Node] = set()
+    is_done: dict[Node, bool] = {}
     for start in starts:
-        if start in seen:
+        if start in is_done:
             continue
-        seen.add(start)
+        is_done[start] = False
         stack = [(start, iter(predecessors(start)))]
         while stack:
             node, pending = stack[-1]
             for predecessor in pending:
-                if predecessor not in seen:
-                    seen.add(predecessor)
+                if predecessor not in is_done:
+                    is_done[predecessor] = False
                     stack.append((predecessor, iter(predecessors(predecessor))))
                     break
+                if on_cycle and not is_done[predecessor]:
+                    trail = [entry for entry, _ in stack]
+                    on_cycle([predecessor, *reversed(trail[trail.index(predecessor) :])])
             else:
                 stack.pop()
+                is_done[node] = True
                 order.append(node)
     return order

@@ -12,7 +12,8 @@ Dims = tuple[int, ...]
 class Shape:
     """An array type. `layout` lists the axes from minor to major, and None means row-major.
 
-    A layout gives meaning to `bitcast` and nothing else, so it takes no part in equality.
+    A layout changes no element's value, so it takes no part in equality. In a program as written only
+    `bitcast` reads it. Core HLO has none; fusion then gives one to each array that it stores in planes.
     """
 
     dtype: DType
@@ -30,6 +31,10 @@ class Shape:
     @property
     def byte_size(self) -> int:
         return math.prod(self.dims) * self.dtype.byte_size
+
+    @property
+    def major_to_minor(self) -> Dims:
+        return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
 
     @property
     def leaves(self) -> tuple["Shape", ...]:

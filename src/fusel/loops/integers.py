@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
+from fusel.hlo.dtype import integer_limits
 from fusel.hlo.module import Instruction
 from fusel.index.expr import Expr, constant
 from fusel.loops import ir

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
-from fusel.hlo.dtype import Array, DType
+from fusel.hlo.dtype import Array, DType, integer_limits
 from fusel.hlo.module import Computation
 from fusel.hlo.ops import OpDef
 from fusel.loops import ir

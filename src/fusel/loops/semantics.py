@@ -67,7 +67,7 @@ def reduced_index(reduction: Instruction, index: Index, inner: Sequence[Expr]) -
 
 def address_in(shape: Shape, index: Sequence[Expr]) -> Expr:
     """Where an element is stored. Fusion gives a layout to some arrays that only stages touch."""
-    order = range(shape.rank) if shape.layout is None else shape.layout[::-1]
+    order = shape.major_to_minor
     return linearize([index[axis] for axis in order], [shape.dims[axis] for axis in order])
 
 

@@ -92,7 +92,7 @@ def _placed(own: Metadata | None, of_call: Metadata | None) -> Metadata | None:
 
 
 def is_elementwise(computation: Computation) -> bool:
-    """Whether `inline_elementwise` accepts this computation of scalars."""
+    """Whether this computation holds nothing but elementwise operations on scalars."""
     root = computation.root
     return all(
         (each is root and each.op is ops.TUPLE)
@@ -104,20 +104,3 @@ def is_elementwise(computation: Computation) -> bool:
         )
         for each in computation.instructions
     )
-
-
-def inline_elementwise(b: Builder, computation: Computation, arguments: Sequence[Instruction]) -> Instruction:
-    """Apply a computation of scalars to every element of arrays that have the same dims."""
-    dims = arguments[0].array.dims
-    copies: dict[Instruction, Instruction] = {}
-    for each in computation.post_order():
-        operands = [copies[operand] for operand in each.operands]
-        if each.op is ops.PARAMETER:
-            copies[each] = arguments[each.attrs.number]
-        elif each.op is ops.CONSTANT:
-            copies[each] = b.broadcast(b.constant(each.attrs.value), dims)
-        elif each.op is ops.TUPLE:
-            copies[each] = b.pack(operands)
-        else:
-            copies[each] = b.emit(each.op, *operands, attrs=each.attrs, shape=each.array.with_dims(dims))
-    return copies[computation.root]

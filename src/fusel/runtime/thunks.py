@@ -24,13 +24,6 @@ class BufferSlice:
     offset: int
     byte_size: int
 
-    def overlaps(self, other: "BufferSlice") -> bool:
-        return (
-            (self.space, self.number) == (other.space, other.number)
-            and self.offset < other.offset + other.byte_size
-            and other.offset < self.offset + self.byte_size
-        )
-
     def __str__(self) -> str:
         where = f"arena+{self.offset}" if self.space is Space.ARENA else f"{self.space.value}{self.number}"
         return f"{where}[{self.byte_size}]"

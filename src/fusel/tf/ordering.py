@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from fusel.errors import VerifyError
+from fusel.hlo.module import post_order
 from fusel.tf.graph import Function, Node
 from fusel.tf.operations import ENTER, EXIT, MERGE, NEXT_ITERATION
 
@@ -30,29 +31,11 @@ def sort_topologically(
     starts: Iterable[Item], predecessors: Callable[[Item], Iterable[Item]], name: Callable[[Item], str]
 ) -> list[Item]:
     """All that `starts` reach, each after its predecessors. A cycle is a `CycleError`."""
-    order: list[Item] = []
-    is_done: dict[Item, bool] = {}
-    for start in starts:
-        if start in is_done:
-            continue
-        is_done[start] = False
-        stack = [(start, iter(predecessors(start)))]
-        while stack:
-            item, pending = stack[-1]
-            for predecessor in pending:
-                if predecessor not in is_done:
-                    is_done[predecessor] = False
-                    stack.append((predecessor, iter(predecessors(predecessor))))
-                    break
-                if not is_done[predecessor]:
-                    trail = [entry for entry, _ in stack]
-                    cycle = [predecessor, *reversed(trail[trail.index(predecessor) :])]
-                    raise CycleError([name(entry) for entry in cycle])
-            else:
-                stack.pop()
-                is_done[item] = True
-                order.append(item)
-    return order
+
+    def refuse(cycle: list[Item]) -> None:
+        raise CycleError([name(item) for item in cycle])
+
+    return post_order(starts, predecessors, refuse)
 
 
 def is_back_edge(source: Node, target: Node) -> bool:

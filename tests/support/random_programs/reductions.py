@@ -7,9 +7,9 @@ from support.random_programs.scope import INDEX, whole_limit
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.ops.checks import other_axes, pick
-from fusel.hlo.ops.numerics import convert, integer_range
+from fusel.hlo.ops.numerics import convert
 from fusel.hlo.ops.windows import window_counts
 from fusel.hlo.shape import Shape
 
@@ -50,7 +50,7 @@ def summable(s, x, op, terms):
 def _extreme(dtype, is_low):
     if dtype is DType.PRED:
         return not is_low
-    return integer_range(dtype)[not is_low] if dtype.is_integer else -math.inf if is_low else math.inf
+    return integer_limits(dtype)[not is_low] if dtype.is_integer else -math.inf if is_low else math.inf
 
 
 def _identity(s, op, dtype):

@@ -15,9 +15,9 @@ import numpy as np
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Computation
-from fusel.hlo.ops.numerics import convert, from_bits, integer_range, native
+from fusel.hlo.ops.numerics import convert, from_bits, native
 from fusel.hlo.shape import Shape
 
 INDEX = Shape(DType.S32)
@@ -48,7 +48,7 @@ def whole_limit(dtype):
     if dtype.is_unsigned or dtype is DType.F8E8M0FNU:
         return -1
     if dtype is DType.PRED or dtype.is_signed:
-        return 1 if dtype is DType.PRED else integer_range(dtype)[1]
+        return 1 if dtype is DType.PRED else integer_limits(dtype)[1]
     info = ml_dtypes.finfo(dtype.numpy)
     return min(2 ** (info.nmant + 1), int(info.max))
 
@@ -183,7 +183,7 @@ class Scope(Builder):
             return convert(source.integers(low, 4, dims, np.int8), dtype)
         if dtype.is_integer:
             value = from_bits(source.integers(0, 2**64, dims, np.uint64), dtype)
-            special = np.array([*integer_range(dtype), 0, 1], native(value).dtype)
+            special = np.array([*integer_limits(dtype), 0, 1], native(value).dtype)
         else:
             value = convert(source.standard_normal(dims) * self.rng.choice([1, 1, 10, 1000]), dtype)
             special = np.array(_SPECIAL)
@@ -263,7 +263,7 @@ class Scope(Builder):
             return self._with(op, self.like(shape), limit)
         source = np.random.default_rng(self.rng.getrandbits(32))
         value = np.array(convert(source.integers(-1, limit + 2, shape.dims), shape.dtype))
-        value[source.random(shape.dims) < 0.03] = self.rng.choice(integer_range(shape.dtype))
+        value[source.random(shape.dims) < 0.03] = self.rng.choice(integer_limits(shape.dtype))
         return self.constant(value) if choice < 0.52 and value.size < 40 else self.given(value)
 
     def progression(self, shape):

@@ -4,18 +4,16 @@ As everywhere in HLO, a read clamps a position that is out of range, and a scatt
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.build.operand import Operand, require, scalar_function
+from fusel.hlo.build.operand import Combine, Operand, require, scalar_function
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import INTEGERS
 from fusel.hlo.shape import Dims, Shape
-
-Combine = Callable[[Operand, Operand], Operand]
 
 
 def overwrite(old: Operand, new: Operand) -> Operand:
@@ -110,3 +108,9 @@ def scatter_rows(x: Operand, rows: Operand, updates: Operand, combine: Combine |
     if not updates.rank:
         updates = updates.broadcast(rows.dims + x.dims[1:])
     return scatter_nd(x, rows.insert_axis(rows.rank), updates, combine)
+
+
+def scatter_operands(x: Instruction) -> tuple[Sequence[Instruction], Instruction, Sequence[Instruction]]:
+    """A scatter's arrays, its indices and its updates."""
+    count = len(x.operands) // 2
+    return x.operands[:count], x.operands[count], x.operands[count + 1 :]

@@ -15,11 +15,13 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.build.formula import Term
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import array_of, other_axes, pick, replaced
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Dims, Shape
+
+Combine = Callable[["Operand", "Operand"], "Operand"]
 
 
 def require(condition: object, message: str) -> None:
@@ -43,8 +45,7 @@ def neutral_element(op: OpDef, dtype: DType) -> float:
     if dtype.is_float:
         return -math.inf if op is ops.MAXIMUM else math.inf
     require(dtype.is_integer, f"{dtype} has no order")
-    least = -(1 << dtype.bits - 1) if dtype.is_signed else 0
-    return least if op is ops.MAXIMUM else least + (1 << dtype.bits) - 1
+    return integer_limits(dtype)[op is ops.MINIMUM]
 
 
 def scalar_function(dtypes: Iterable[DType], body: Callable[..., Operand | list[Operand]]) -> Computation:
@@ -215,22 +216,18 @@ class Operand(Term):
     def sum(self, axes: Iterable[int]) -> Self:
         return self.widened().reduce(ops.ADD, axes).to(self.dtype)
 
-    def reduce_window(
-        self, combine: Callable[[Operand, Operand], Operand], initial: float, window: Iterable[at.WindowAxis]
-    ) -> Self:
-        operands, reducer = (
-            (self.instruction, self.like(initial).instruction),
-            scalar_function([self.dtype] * 2, combine),
-        )
-        return self.beside(
-            self.b.emit(ops.REDUCE_WINDOW, *operands, attrs=at.Window(tuple(window)), called=[reducer])
-        )
+    def reduce_window(self, combine: Combine, initial: float, window: Iterable[at.WindowAxis]) -> Self:
+        operands, attrs = (self.instruction, self.like(initial).instruction), at.Window(tuple(window))
+        reducer = scalar_function([self.dtype] * 2, combine)
+        return self.beside(self.b.emit(ops.REDUCE_WINDOW, *operands, attrs=attrs, called=[reducer]))
 
-    def prefix_sums(self, axis: int) -> Self:
-        size = max(self.dims[axis], 1)
-        window = [at.WindowAxis(1)] * self.rank
-        window[axis] = at.WindowAxis(size, pad_low=size - 1)
-        return self.reduce_window(operator.add, 0, window)
+    def scan(
+        self, axis: int, combine: Combine = operator.add, initial: float = 0, back: bool = False
+    ) -> Self:
+        """Prefix sums, from the end of the axis if `back`."""
+        size, window = max(self.dims[axis], 1), [at.WindowAxis(1)] * self.rank
+        window[axis] = at.WindowAxis(size, 1, *((0, size - 1) if back else (size - 1, 0)))
+        return self.reduce_window(combine, initial, window)
 
 
 def concatenate(pieces: Sequence[Operand], axis: int) -> Operand:

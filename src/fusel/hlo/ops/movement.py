@@ -144,13 +144,9 @@ def _infer_bitcast(instruction: Instruction) -> Shape:
     return result
 
 
-def _major_to_minor(shape: Shape) -> Dims:
-    return tuple(range(shape.rank)) if shape.layout is None else shape.layout[::-1]
-
-
 def _bitcast(_: Evaluator, instruction: Instruction, x: Array) -> Array:
-    result, order = instruction.array, _major_to_minor(instruction.array)
-    memory = x.transpose(_major_to_minor(instruction.operands[0].array)).ravel()
+    result, order = instruction.array, instruction.array.major_to_minor
+    memory = x.transpose(instruction.operands[0].array.major_to_minor).ravel()
     stored = memory.view(np.uint8).view(result.dtype.numpy).reshape(pick(result.dims, order))
     return stored.transpose(sorted(range(result.rank), key=order.__getitem__))
 

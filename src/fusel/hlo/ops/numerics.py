@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusel.hlo.dtype import Array, DType
+from fusel.hlo.dtype import Array, DType, integer_limits
 
 # These have one NaN, with the bits that -0 would have. In the total order it comes last.
 WITH_UNSIGNED_NAN = (DType.F8E4M3FNUZ, DType.F8E4M3B11FNUZ, DType.F8E5M2FNUZ)
@@ -33,11 +33,6 @@ def wide_type(dtype: DType) -> type[np.generic]:
 
 def wide(x: Array) -> Array:
     return x.astype(wide_type(DType.of(x.dtype)))
-
-
-def integer_range(dtype: DType) -> tuple[int, int]:
-    half = 1 << (dtype.bits - 1)
-    return (-half, half - 1) if dtype.is_signed else (0, 2 * half - 1)
 
 
 def bits_of(x: Array) -> Array:
@@ -97,7 +92,7 @@ def convert(value: Any, dtype: DType) -> Array:
 
 
 def _saturate(x: Array, dtype: DType) -> Array:
-    low, high = integer_range(dtype)
+    low, high = integer_limits(dtype)
     holder = np.int64 if dtype.is_signed else np.uint64
     too_low, too_high = x <= float(low), x >= float(high + 1)
     truncated = np.where(too_low | too_high | np.isnan(x), 0, x).astype(holder)

@@ -39,10 +39,6 @@ class Format:
         return 1 << (self.type.bits - 1)
 
     @property
-    def smallest_normal(self) -> float:
-        return math.ldexp(1, 1 - self.bias)
-
-    @property
     def largest(self) -> float:
         return math.ldexp(2 - 2.0**-self.mantissa_bits, self.bias)
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from fusel.analysis.constants import number_of
 from fusel.analysis.ranges import is_integral
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Instruction
 from fusel.passes.rewrite import rule
 

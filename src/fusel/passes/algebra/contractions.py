@@ -6,7 +6,8 @@ from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims
-from fusel.passes.inline import inline, inline_elementwise, is_elementwise
+from fusel.passes.expand.scalar_functions import vectorize
+from fusel.passes.inline import inline, is_elementwise
 from fusel.passes.rewrite import rule
 
 _IDEMPOTENT = (ops.AND, ops.OR, ops.MAXIMUM, ops.MINIMUM)
@@ -86,7 +87,7 @@ def reduce_single_elements(b: Builder, reduce: Instruction) -> Instruction | Non
         return None
     dims = reduce.shape.leaves[0].dims
     arguments = [*(b.broadcast(initial, dims) for initial in initials), *(b.reshape(x, dims) for x in inputs)]
-    return inline_elementwise(b, reducer, arguments)
+    return vectorize(b, reducer, arguments)
 
 
 @rule(ops.REDUCE)

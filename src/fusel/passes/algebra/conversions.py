@@ -1,9 +1,8 @@
 """Rules for copy, convert and the bitcasts. No rounding is ever skipped."""
 
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import rule

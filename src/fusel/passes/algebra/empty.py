@@ -9,6 +9,7 @@ import numpy as np
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.indexing import scatter_operands
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import rule
@@ -82,12 +83,7 @@ def gather_without_indices(b: Builder, gather: Instruction) -> Instruction | Non
 @rule(ops.SCATTER)
 def scatter_without_indices(b: Builder, scatter: Instruction) -> Instruction | None:
     """No updates change nothing. Index vectors of length 0 are treated as for a gather."""
-    count, attrs = len(scatter.operands) // 2, scatter.attrs
-    targets, indices, updates = (
-        scatter.operands[:count],
-        scatter.operands[count],
-        scatter.operands[count + 1 :],
-    )
+    (targets, indices, updates), attrs = scatter_operands(scatter), scatter.attrs
     if _is_empty(targets[0]) or _is_empty(updates[0]):
         return _like(b, scatter, list(targets))
     if not _is_empty(indices):

@@ -1,16 +1,16 @@
 """A gather or scatter with one index vector is a dynamic slice or update."""
 
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.attributes import Direction, DynamicSlice, Gather, Scatter
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.build.indexing import starts_at
+from fusel.hlo.build.indexing import scatter_operands, starts_at
 from fusel.hlo.build.operand import Operand
-from fusel.hlo.dtype import DType
+from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims, Shape
 from fusel.passes.algebra.shapes import squeezed
-from fusel.passes.inline import inline_elementwise, is_elementwise
+from fusel.passes.expand.scalar_functions import vectorize
+from fusel.passes.inline import is_elementwise
 from fusel.passes.rewrite import rule
 
 
@@ -44,12 +44,7 @@ def scatter_one_window(b: Builder, scatter: Instruction) -> Instruction | None:
     A scatter skips a window that is out of bounds, so then the clamped update writes back what was there.
     """
     attrs: Scatter = scatter.attrs
-    count = len(scatter.operands) // 2
-    targets, indices, updates = (
-        scatter.operands[:count],
-        scatter.operands[count],
-        scatter.operands[count + 1 :],
-    )
+    targets, indices, updates = scatter_operands(scatter)
     if not _is_one_vector(indices, attrs.index_vector_dim) or not is_elementwise(scatter.called[0]):
         return None
     dims = targets[0].array.dims
@@ -69,7 +64,7 @@ def scatter_one_window(b: Builder, scatter: Instruction) -> Instruction | None:
     olds = [
         b.reshape(b.emit(ops.DYNAMIC_SLICE, x, *starts, attrs=DynamicSlice(window)), small) for x in targets
     ]
-    news = inline_elementwise(b, scatter.called[0], olds + [b.reshape(update, small) for update in updates])
+    news = vectorize(b, scatter.called[0], olds + [b.reshape(update, small) for update in updates])
     results = []
     for target, old, new in zip(targets, olds, b.unpack(news), strict=True):
         written = b.reshape(b.select(b.broadcast(fits, small), new, old), window)

@@ -129,7 +129,7 @@ def multiply_group_by_group(b: Builder, instruction: Instruction[at.RaggedDot]) 
 
     sizes = b.convert(sizes, DType.S64)
     factors = [b.convert(x, total.dtype) for x in (lhs, rhs)]
-    state = [b.full(total, 0), *factors, sizes, Operand(b, sizes).prefix_sums(group_axis).instruction]
+    state = [b.full(total, 0), *factors, sizes, Operand(b, sizes).scan(group_axis).instruction]
     return b.convert(repeat(b, sizes.array.dims[-1], state, step)[0], instruction.array.dtype)
 
 

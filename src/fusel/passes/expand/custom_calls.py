@@ -73,7 +73,7 @@ def _sparse_product(b: Builder, call: Call) -> Sequence[Instruction]:
         return [zeros.instruction]
     # An entry's row is one less than the number of rows that start at or before it.
     counts = Operand(b, b.full(Shape(DType.S64, data.dims), 0))
-    rows = scatter_rows(counts, row_starts, counts.like(1), operator.add).prefix_sums(0) - 1
+    rows = scatter_rows(counts, row_starts, counts.like(1), operator.add).scan(0) - 1
     picked = gather(dense, columns, 0)
     return [scatter_rows(zeros, rows, data.spread(picked.dims, (0,)) * picked, operator.add).instruction]
 

@@ -2,9 +2,9 @@
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Instruction, Module
+from fusel.hlo.module import Module
 from fusel.hlo.ops.checks import pick
-from fusel.hlo.shape import AnyShape, Dims, Shape, TupleShape
+from fusel.hlo.shape import AnyShape, Shape, TupleShape
 from fusel.passes.rewrite import newest, replace
 
 
@@ -19,7 +19,9 @@ def drop_layouts(module: Module) -> bool:
         if not any(x.op is ops.BITCAST or has_layout(x.shape) for x in present):
             continue
         orders = {
-            x: (_major_to_minor(x.operands[0]), _major_to_minor(x)) for x in present if x.op is ops.BITCAST
+            x: (x.operands[0].array.major_to_minor, x.array.major_to_minor)
+            for x in present
+            if x.op is ops.BITCAST
         }
         for x in present:
             if has_layout(x.shape):
@@ -40,11 +42,6 @@ def drop_layouts(module: Module) -> bool:
             replace(computation, bitcast, result, newest(computation, len(present) - count))
             changed = True
     return changed
-
-
-def _major_to_minor(x: Instruction) -> Dims:
-    layout = x.array.layout
-    return tuple(range(x.array.rank)) if layout is None else layout[::-1]
 
 
 def _row_major(shape: AnyShape) -> AnyShape:

@@ -13,6 +13,7 @@ from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.formula import Term, from_stored_bits, where
 from fusel.hlo.build.indexing import flatten, positions
+from fusel.hlo.build.padding import interleave
 from fusel.hlo.build.random_bits import halves, joined, philox, spread, threefry
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, Module
@@ -29,11 +30,8 @@ def _counters(first: Term, dims: Dims) -> Term:
 
 def _interleave(b: Builder, words: Sequence[Term], axis: int, size: int) -> Instruction:
     """The words in turn along the axis, cut off at `size`."""
-    dims = words[0].instruction.array.dims
-    stacked = b.concatenate(
-        [b.reshape(x.instruction, (*dims[: axis + 1], 1, *dims[axis + 1 :])) for x in words], axis + 1
-    )
-    return b.slice_axis(b.reshape(stacked, replaced(dims, axis, dims[axis] * len(words))), axis, 0, size)
+    strides = replaced((1,) * words[0].instruction.array.rank, axis, len(words))
+    return b.slice_axis(interleave(b, [x.instruction for x in words], strides), axis, 0, size)
 
 
 def _threefry_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Term], Instruction]:

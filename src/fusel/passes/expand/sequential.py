@@ -14,7 +14,7 @@ from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.control import call, map_elements, repeat
 from fusel.hlo.build.formula import Term, where
-from fusel.hlo.build.indexing import flatten, gather, positions, read_at, write_at
+from fusel.hlo.build.indexing import flatten, gather, positions, read_at, scatter_operands, write_at
 from fusel.hlo.build.operand import Operand
 from fusel.hlo.build.padding import pad_for_window
 from fusel.hlo.dtype import DType
@@ -93,12 +93,7 @@ def reduce_gathered_windows(b: Builder, instruction: Instruction[at.Window]) -> 
 def scatter_in_a_loop(b: Builder, instruction: Instruction[at.Scatter]) -> Instruction | None:
     if is_elementwise(instruction.called[0]):
         return None
-    attrs, count = instruction.attrs, len(instruction.operands) // 2
-    arrays, indices, updates = (
-        instruction.operands[:count],
-        instruction.operands[count],
-        instruction.operands[-count:],
-    )
+    (arrays, indices, updates), attrs = scatter_operands(instruction), instruction.attrs
     dims, update_dims = arrays[0].array.dims, updates[0].array.dims
     if 0 in dims + update_dims:
         return nest(b, instruction.shape, iter(arrays))

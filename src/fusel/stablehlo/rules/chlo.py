@@ -8,6 +8,7 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build import special
 from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.stablehlo.rules import arrays
@@ -88,13 +89,6 @@ def _atan(s: Site, z: Instruction) -> Results:
     return v.apply(ops.COMPLEX, -u).instruction
 
 
-def _conjugate(s: Site, z: Instruction) -> Results:
-    if not z.array.dtype.is_complex:
-        return z
-    x, y = _parts(s, z)
-    return x.apply(ops.COMPLEX, -y).instruction
-
-
 def _square(s: Site, z: Instruction) -> Results:
     if not z.array.dtype.is_complex:
         return s.emit(ops.MULTIPLY, z, z)
@@ -148,7 +142,7 @@ RULES: dict[str, Rule] = {
     "chlo.bessel_i1e": lambda s, x: _widened(special.bessel_i1e, s, x),
     "chlo.broadcast_compare": _broadcasting(arrays.compare),
     "chlo.broadcast_select": lambda s, test, x, y: s.select(*_broadcast_together(s, test, x, y)),
-    "chlo.conj": _conjugate,
+    "chlo.conj": lambda s, z: Operand(s, z).conjugate().instruction,
     "chlo.constant": arrays.constant,
     "chlo.constant_like": _constant_like,
     "chlo.digamma": lambda s, x: _widened(special.digamma, s, x),

@@ -29,25 +29,17 @@ def _read(context: Context, variable: Variable) -> Array:
     return value
 
 
-def _check_assignment(variable: Variable, value: Array, validates_shape: bool) -> None:
+def _assign(context: Context, variable: Variable, value: Array) -> tuple[Variable, ...]:
+    """A ref variable is passed on."""
+    validates_shape = context.attr("validate_shape", variable.is_ref)
     if not isinstance(value, np.ndarray):
         raise UnsupportedError("a variable can hold only numbers or strings")
     old = value if variable.value is None else variable.value
     if old.dtype != value.dtype or (validates_shape and not fits(old.shape, value.shape)):
         holds, given = (f"{each.dtype}{list(each.shape)}" for each in (old, value))
         raise ExecutionError(f"the variable holds {holds}, so it cannot be given {given}")
-
-
-def _assign(context: Context, variable: Variable, value: Array) -> tuple[()]:
-    _check_assignment(variable, value, context.attr("validate_shape", False))
     variable.assign(value)
-    return ()
-
-
-def _assign_ref(context: Context, variable: Variable, value: Array) -> Variable:
-    _check_assignment(variable, value, context.attr("validate_shape", True))
-    variable.assign(value)
-    return variable
+    return (variable,) * variable.is_ref
 
 
 def _is_initialized(context: Context, variable: Variable) -> Array:
@@ -83,7 +75,7 @@ KERNELS = {
     "VarIsInitializedOp": HostKernel(_is_initialized, _VARIABLE, is_stateful=True),
     "DestroyResourceOp": HostKernel(_destroy, "it frees a variable", is_stateful=True),
     **dict.fromkeys(("Variable", "VariableV2"), HostKernel(_ref_variable, _REF, is_stateful=True)),
-    "Assign": HostKernel(_assign_ref, _REF, is_stateful=True, refs=(0,)),
+    "Assign": HostKernel(_assign, _REF, is_stateful=True, refs=(0,)),
     "RefIdentity": HostKernel(lambda c, variable: variable, _REF, refs=(0,)),
     "IsVariableInitialized": HostKernel(
         _is_initialized, "it takes a ref variable", is_stateful=True, refs=(0,)

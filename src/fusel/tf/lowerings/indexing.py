@@ -13,8 +13,8 @@ import numpy as np
 
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
-from fusel.hlo.build.indexing import Combine, gather, gather_nd, overwrite, scatter_nd, scatter_rows
-from fusel.hlo.build.operand import Operand, concatenate, neutral_element, require
+from fusel.hlo.build.indexing import gather, gather_nd, overwrite, scatter_nd, scatter_rows
+from fusel.hlo.build.operand import Combine, Operand, concatenate, neutral_element, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import INTEGERS, other_axes
 from fusel.hlo.ops.definition import OpDef

@@ -7,9 +7,10 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.indexing import gather
 from fusel.hlo.build.operand import Operand, neutral_element, require, scalar_function, stack
+from fusel.hlo.build.padding import pad_for_window
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS
-from fusel.hlo.ops.windows import window_counts, window_padding, window_taps
+from fusel.hlo.ops.windows import window_counts, window_taps
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.indexing import reduce_segments
@@ -32,10 +33,11 @@ def _given_window(s: Site, x: Operand, sizes: Operand, strides: Operand) -> Wind
 def _taps(x: Operand, window: Window, fill: float) -> Operand:
     """The elements of each window, along a new axis before the last."""
     require(math.prod(axis.size for axis in window) <= _MOST_TAPS, "the window is too large")
-    padding, counts = window_padding(window), window_counts(x.dims, window)
+    counts = window_counts(x.dims, window)
     if 0 in counts:
         return x.like(0).broadcast((*counts[:-1], math.prod(axis.size for axis in window), counts[-1]))
-    x, strides = x.pad(fill, padding.low, padding.high), [axis.stride for axis in window]
+    x = x.beside(pad_for_window(x.b, x.instruction, x.like(fill).instruction, window))
+    strides = [axis.stride for axis in window]
     taps = [
         x.slice([part.start for part in parts], [part.stop - part.step + 1 for part in parts], strides)
         for _, parts in window_taps(window, counts)
@@ -99,11 +101,9 @@ def _average_pool_gradient(s: Site, dims: Dims, dy: Operand) -> Operand:
     window = _window(s, dims)
     wide = dy.of_types(FLOATS).of_dims(window_counts(dims, window)).widened()
     back = transposed(window, dims)
-    padding = window_padding(back)
-    shares = (wide / _window_sizes(s, dims, window, wide.dtype)).pad(
-        0, padding.low, padding.high, padding.interior
-    )
-    return shares.reduce_window(operator.add, 0, [at.WindowAxis(axis.size) for axis in back]).to(dy.dtype)
+    shares = (wide / _window_sizes(s, dims, window, wide.dtype)).instruction
+    padded = dy.beside(pad_for_window(s, shares, wide.like(0).instruction, back))
+    return padded.reduce_window(operator.add, 0, [at.WindowAxis(axis.size) for axis in back]).to(dy.dtype)
 
 
 def _patches(s: Site, x: Operand, rates: Dims) -> Operand:

@@ -5,7 +5,6 @@ counter, a block, gives four 32-bit words. A stateful op then skips as many bloc
 """
 
 import math
-import operator
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -116,8 +115,7 @@ def _truncated_normal(generator: _Generator, dtype: DType, count: int) -> Operan
     starts = s.arange(-(-count // group_size), DType.U64) * (group_size * _BLOCKS_RESERVED // 4)
     words = generator.blocks(starts.insert_axis(1) + s.arange(block_count, DType.U64))
     candidates = _box_muller(_fractions(words.reshape((starts.size, 4 * block_count)), wide))
-    window = [at.WindowAxis(1), at.WindowAxis(_CANDIDATES, pad_low=_CANDIDATES - 1)]
-    accepted = (abs(candidates) < 2).to(DType.S32).reduce_window(operator.add, 0, window)
+    accepted = (abs(candidates) < 2).to(DType.S32).scan(1)
     places = (accepted.insert_axis(1) <= s.arange(group_size).insert_axis(1)).to(DType.S32).sum([2])
     return gather(candidates, places, 1, 1).reshape([places.size]).slice_axis(0, 0, count).to(dtype)
 
@@ -133,8 +131,7 @@ def _categorical(generator: _Generator, logits: Operand, samples: Operand) -> Op
     require(classes, "there must be at least one class")
     [count], logits = s.sizes(samples, 1), where(logits.is_finite(), logits.to(DType.F64), -math.inf)
     weights = (logits - logits.reduce(ops.MAXIMUM, [1]).insert_axis(1)).exp()
-    window = [at.WindowAxis(1), at.WindowAxis(classes, pad_low=classes - 1)]
-    totals = weights.reduce_window(operator.add, 0, window)
+    totals = weights.scan(1)
     fractions = generator.fractions(DType.F64, rows * count).reshape((rows, count))
     drawn = search_sorted(totals, fractions * totals.slice_axis(1, classes - 1, classes), at.Direction.LE)
     return drawn.to(s.attr("output_dtype", DType))

@@ -8,7 +8,7 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.formula import where
 from fusel.hlo.build.indexing import gather
-from fusel.hlo.build.operand import Operand, neutral_element, require, scalar_function
+from fusel.hlo.build.operand import Combine, Operand, neutral_element, require, scalar_function
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS, NUMBERS, PRED, pick
 from fusel.hlo.ops.definition import OpDef
@@ -71,17 +71,13 @@ def _log_add_exp(x: Operand, y: Operand) -> Operand:
     return where(high.is_infinite(), high, high + (low - high).exp().log1p())
 
 
-def _cumulative(
-    combine: Callable[[Operand, Operand], Operand], initial: float, types: frozenset[DType]
-) -> Lowering:
+def _cumulative(combine: Combine, initial: float, types: frozenset[DType]) -> Lowering:
     def build(s: Site, x: Operand, along: Operand) -> Operand:
         axis, wide = axis_of(s.integer(along), x.rank), x.of_types(types).widened()
-        size, is_reversed = x.dims[axis], s.flag("reverse")
+        is_reversed = s.flag("reverse")
         if not x.size:
             return x
-        window = [at.WindowAxis(1)] * x.rank
-        window[axis] = at.WindowAxis(size, 1, *((0, size - 1) if is_reversed else (size - 1, 0)))
-        totals = wide.reduce_window(combine, initial, window)
+        totals = wide.scan(axis, combine, initial, is_reversed)
         if s.flag("exclusive"):
             shift = -1 if is_reversed else 1
             totals = totals.pad_axis(axis, shift, -shift, initial)
