@@ -23,6 +23,7 @@ _NEW_ERROR = "new_error"
 _TAKE_EXCEPTION = "take_exception"
 _RAISE = "raise_exception"
 _PROCESS = "process"
+_ORPHANS = "orphans"  # A linked list of the references that JAX's own threads have given up.
 
 
 def define(unit: Unit, name: str) -> tuple[Builder, Record]:
@@ -82,17 +83,35 @@ def write_crossing(unit: Unit) -> None:
     _write_defer_interrupt(unit)
     _write_take_error(unit.define(TAKE_ERROR, [], POINTER))
 
-    f = unit.define(RELEASE, [POINTER])
-    return_if(f, f.call("Py_IsInitialized", S32).eq(0))  # The process is ending, and its memory with it.
-    with holding_gil(f):
-        drop(f, f.parameters[0])
-
+    _write_release(unit.define(RELEASE, [POINTER]))
     for number, name in enumerate(PYTHON_FUNCTIONS):
         with define_with_gil(unit, name) as (f, arguments):
             handler = process_word(f, "handlers").follow(0).pointer(number)
             result = call_python(f, handler, arguments.base)
             fail_if_null(f, result)
             drop(f, result)
+
+
+def _write_release(f: Builder) -> None:
+    """At exit Python kills a thread that waits for the GIL, and JAX would then wait for its pool for ever."""
+    f.unit.define_zeros(_ORPHANS, WORD_BYTES, WORD_BYTES)
+    orphans = f.symbol(f"@{_ORPHANS}")
+    return_if(f, f.call("Py_IsInitialized", S32).eq(0))  # The process is ending, and its memory with it.
+    with f.when(f.call("PyGILState_GetThisThreadState", POINTER).eq(0), is_rare=True):
+        node = Record(f, f.call("malloc", POINTER, f.constant(S64, 2 * WORD_BYTES)))
+        node[0] = f.parameters[0]
+        with f.forever():
+            node[1] = first = f.atomic_load(S64, orphans)
+            return_if(f, f.compare_exchange(orphans, first, node.base.to(S64)))
+    with holding_gil(f):
+        drop(f, f.parameters[0])
+        rest = f.variable(f.atomic_update("xchg", orphans, f.constant(S64, 0)))
+        with f.forever() as loop:
+            loop.exit_if(rest.get().eq(0))
+            node = Record(f, rest.get().to(POINTER))
+            rest.set(node[1])
+            drop(f, node.pointer(0))
+            f.call("free", None, node.base)
 
 
 def _write_errors(unit: Unit) -> None:
