@@ -14,7 +14,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: setup
+demo: $(VENV)/.installed-jax
 	$(BIN)/python examples/train_mlp.py
 
 # `make bench ONLY=loops/` runs the workloads whose family/name matches.
@@ -26,9 +26,11 @@ gpu: setup
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[cuda]' 'jax[cuda13]'
 	$(BIN)/python benchmarks/gpu.py '$(ONLY)'
 
-setup: $(VENV)/.installed
+setup: $(VENV)/.installed-dev
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# Installs fusel with the extra that the name ends in.
+$(VENV)/.installed-%: pyproject.toml constraints.txt
+	@echo 'Installing fusel[$*] into $(VENV). This happens once.'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
