@@ -24,9 +24,9 @@ def whole(*shape, seed=0):
 
 
 class Compiled:
-    def __init__(self, program, *arguments, vector_bytes=None):
+    def __init__(self, program, *arguments, vector_bytes=None, **machine):
         text = program if isinstance(program, str) else jax.jit(program).lower(*arguments).as_text()
-        target = host_cpu()
+        target = dataclasses.replace(host_cpu(), **machine)
         if vector_bytes:
             target = dataclasses.replace(target, vector_bytes=vector_bytes)
         self.module, self.arguments = fusel.parse(text), jax.tree.leaves(arguments)

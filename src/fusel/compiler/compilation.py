@@ -34,7 +34,7 @@ class Compilation:
     def _parts(self) -> tuple[Module, Split | None]:
         module = self.source.clone()
         lift_weights(module)
-        self._run(lowering_passes(self.generator.passes), module)
+        self._run(lowering_passes(self.generator.machine, self.generator.passes), module)
         split = split_prologue(module)
         self._run(LOOP_PASSES, module)
         self._fuse(module)

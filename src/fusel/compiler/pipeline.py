@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fusel.hlo.module import Module
+from fusel.loops.machine import Machine
 from fusel.passes import concatenations, long_reductions, windows
 from fusel.passes.control.batching import batch_scanned_products
 from fusel.passes.control.trip_counts import note_trip_counts
@@ -12,6 +13,7 @@ from fusel.passes.fusion.model import TilingModel
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.fusion.planar import store_state_by_component
 from fusel.passes.fusion.stages import form_stages
+from fusel.passes.narrow_products import fit_narrow_products
 from fusel.passes.pipeline import Pass, Pipeline
 from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.simplify import PREPARE, SIMPLIFY
@@ -28,13 +30,18 @@ def shape_for_loops(module: Module) -> bool:
     return apply_rules(module, _LOOP_RULES)
 
 
-def lowering_passes(own: Sequence[Pass]) -> Pipeline:
+def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
     """A backend's `own` passes get core HLO."""
+
+    def fit_products(module: Module) -> bool:
+        return fit_narrow_products(module, machine)
+
     return Pipeline(
         PREPARE,
         EXPAND_TO_CORE,
         SIMPLIFY,
         refuse_unsupported,  # After the simplifier, which may find an unsupported operation dead.
+        fit_products,
         *own,
     )
 

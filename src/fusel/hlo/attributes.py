@@ -1,5 +1,6 @@
 """The attributes of instructions: immutable, hashable, and named as in HLO text."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -128,12 +129,26 @@ class Window:
     window: tuple[WindowAxis, ...]
 
 
+class Precision(Enum):
+    """Above the default, a product is computed by plain multiplications and additions alone."""
+
+    HIGH = "high"
+    HIGHEST = "highest"
+
+    @staticmethod
+    def strictest(names: Iterable[str]) -> "Precision | None":
+        """Of those asked for the operands, in either case. None is the default."""
+        asked = {name.lower() for name in names}
+        return next((each for each in reversed(Precision) if each.value in asked), None)
+
+
 @dataclass(frozen=True)
 class Dot:
     lhs_contracting_dims: Dims = ()
     rhs_contracting_dims: Dims = ()
     lhs_batch_dims: Dims = ()
     rhs_batch_dims: Dims = ()
+    operand_precision: Precision | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +161,7 @@ class Convolution:
     out: Dims  # Batch, feature, then the spatial axes.
     feature_group_count: int = 1
     batch_group_count: int = 1
+    operand_precision: Precision | None = None
 
 
 @dataclass(frozen=True)
@@ -245,6 +261,7 @@ class RaggedDot:
     rhs_batch_dims: Dims = ()
     lhs_ragged_dims: Dims = ()
     rhs_group_dims: Dims = ()
+    operand_precision: Precision | None = None
 
 
 @dataclass(frozen=True)

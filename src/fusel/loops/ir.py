@@ -16,6 +16,7 @@ from typing import Self
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction, post_order
 from fusel.index.expr import ZERO, Expr, Variable
+from fusel.native.dot_instructions import DotInstruction
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,14 @@ class Combine(Node):
         self.number = number
 
 
+class Word(Node):
+    """Narrow operands side by side in 32 bits, the first lowest; or one word. Then `flips` are inverted."""
+
+    def __init__(self, operands: Sequence[Node], flips: int = 0) -> None:
+        super().__init__(DType.U32, operands)
+        self.flips = flips
+
+
 class Start(Node):
     """Gives `variable` the value of an integer operand, clamped to the variable's range."""
 
@@ -102,8 +111,11 @@ class Fits(Node):
 class Access(Node):
     """Of the element at address `expr`. Its operands end with the `Start`s that the address uses."""
 
-    def __init__(self, buffer: Buffer, expr: Expr, operands: Sequence[Node] = ()) -> None:
-        super().__init__(buffer.dtype, operands, expr)
+    def __init__(
+        self, buffer: Buffer, expr: Expr, operands: Sequence[Node] = (), dtype: DType | None = None
+    ) -> None:
+        """With a `dtype`, the buffer is seen as elements of that type."""
+        super().__init__(dtype or buffer.dtype, operands, expr)
         self.buffer = buffer
 
     def stride(self, axis: Variable) -> int | None:
@@ -133,6 +145,7 @@ class Reduction:
     terms: tuple[Node, ...]
     initial: tuple[Node, ...]
     results: tuple[Access, ...]
+    instruction: DotInstruction | None = None  # That multiplies the terms, if they are words.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusel.hlo.dtype import DType
+from fusel.native.dot_instructions import DotInstruction
 from fusel.native.target import Target
 
 
@@ -10,6 +12,7 @@ class Machine(Target):
     """Nothing else about a device shapes code, so a description's `repr` is its part of a cache key."""
 
     cache_bytes: tuple[int, ...]  # Of each level of data cache, nearest first, as one core sees them.
+    dot_instructions: tuple[DotInstruction, ...] = ()  # That are quicker than widening, the best first.
     # In arithmetic instructions, for one vector. Time an elementwise chain whole, and cut in two at a value.
     load_instructions: float = 1
     store_instructions: float = 2  # While the array fits the second level of cache.
@@ -19,6 +22,11 @@ class Machine(Target):
     def lanes(self) -> int:
         """The 32-bit elements that one instruction works on."""
         return self.vector_bytes // 4
+
+    def dot_instruction(self, left: DType, right: DType) -> DotInstruction | None:
+        """The one that takes factors of just these types, in either order."""
+        factors = sorted((left.text, right.text))
+        return next((each for each in self.dot_instructions if sorted(each.factors) == factors), None)
 
     def storing_instructions(self, byte_size: int) -> float:
         """For each vector of an array of this size."""

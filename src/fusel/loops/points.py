@@ -10,7 +10,7 @@ from fusel.loops.elements import compute_type, element_constant, from_storage, s
 from fusel.loops.elementwise import emit_computation, emit_elementwise
 from fusel.loops.indices import Indices
 from fusel.native.builder import Builder
-from fusel.native.types import S32, S64, U64, Type
+from fusel.native.types import S32, S64, U32, U64, Type
 from fusel.native.value import Value
 
 Ranges = Mapping[Variable, tuple[Expr, int]]  # A start and a length for each axis.
@@ -61,7 +61,7 @@ class Block:
         self._computed: dict[tuple[object, ...], Value] = {}
         self._prefetched: set[tuple[ir.Buffer, Expr]] = set()
         self._starts: dict[Value, Expr] = {}
-        self._columns: dict[tuple[ir.Buffer, Expr, int], list[Value]] = {}
+        self._columns: dict[tuple[object, ...], list[Value]] = {}
 
     def points(self) -> Iterator[Point]:
         """The vector axis varies fastest, and its last points may have fewer lanes."""
@@ -94,10 +94,8 @@ class Block:
             if value is None:
                 value = self._computed[key] = self._compute(node, [values[o] for o in node.operands], point)
             values[node] = value
-            if isinstance(node, ir.Start):
-                if value not in self._starts:
-                    self._starts[value] = self._indices.variable(value, node.variable.extent)
-                point.binding[node.variable] = self._starts[value]
+            if isinstance(node, ir.Start) and value not in self._starts:
+                self._starts[value] = self._indices.variable(value, node.variable.extent)
 
     def _compute(self, node: ir.Node, operands: list[Value], point: Point) -> Value:
         f = self._f
@@ -117,26 +115,31 @@ class Block:
                 if test.low >= 0 or test.high < 0:
                     return operands[test.high < 0]
                 return f.select(self._indices.value(test) >= 0, operands[0], operands[1])
+            case ir.Word():
+                return _join_word(f, operands, node.flips)
             case ir.Start():
                 return _clamp(f, operands[0], node.variable.high)
         assert isinstance(node, ir.Fits)
         return operands[0].to(S64 if operands[0].type.is_signed else U64).bitcast(U64) < node.extent
 
     def _bound(self, node: ir.Node, point: Point) -> Expr:
+        for start in node.operands:
+            if isinstance(start, ir.Start):
+                point.binding[start.variable] = self._starts[point.values[start]]
         return recombine(node.expr.substitute(point.binding))
 
     def load(self, access: ir.Access, point: Point) -> Value:
         address, element = self._bound(access, point), storage_type(access.dtype)
         if not self._indices.vector_variables(address):
-            return from_storage(self._read(access.buffer, address, element), access.dtype)
+            return from_storage(self._read(access, address, element), access.dtype)
         first, stride = self._progression(access, address)
         lanes = point.lanes
         if stride == 1:
-            value = self._read(access.buffer, first, element.vector(lanes))
+            value = self._read(access, first, element.vector(lanes))
         elif stride and (across := self._square_axis(access, point)):
-            value = self._read_column(access.buffer, first, stride, lanes, point.offsets[across] % lanes)
+            value = self._read_column(access, first, stride, lanes, point.offsets[across] % lanes)
         elif stride and abs(stride) <= min(WIDEST_SHUFFLED_STRIDE, lanes // 2):
-            value = self._read_shuffled(access.buffer, first, stride, lanes)
+            value = self._read_shuffled(access, first, stride, lanes)
         else:
             since = self._memory.unchanged.get(access.buffer)
             places = self._lane_addresses(access, address, lanes)
@@ -148,7 +151,7 @@ class Block:
         value = f.splat(to_storage(value), point.lanes)
         first, stride = self._progression(access, address)
         if point.lanes == 1 or stride == 1:
-            f.store(value, self._pointer(access.buffer, first))
+            f.store(value, self._pointer(access, first))
         else:
             for lane, place in enumerate(self._lane_addresses(access, address, point.lanes)):
                 f.store(f.lane(value, lane), place)
@@ -158,7 +161,7 @@ class Block:
         for offset in range(0, point.lanes, CACHE_LINE // access.dtype.byte_size):
             if (access.buffer, first + offset) not in self._prefetched:
                 self._prefetched.add((access.buffer, first + offset))
-                self._f.prefetch(self._pointer(access.buffer, first + offset))
+                self._f.prefetch(self._pointer(access, first + offset))
 
     def _progression(self, access: ir.Access, address: Expr) -> tuple[Expr, int | None]:
         """The first lane's address and the step to the next, where the lanes are evenly spaced."""
@@ -175,11 +178,11 @@ class Block:
         f, element = self._f, storage_type(access.dtype)
         first, stride = self._progression(access, address)
         if stride:
-            base = self._pointer(access.buffer, first)
+            base = self._pointer(access, first)
             return [f.address(base, lane * stride, element) for lane in range(lanes)]
         varying = self._indices.vector_variables(address)
         shared = Expr(tuple(term for term in address.terms if term[0].variables.isdisjoint(varying)), 0)
-        base, offsets = self._pointer(access.buffer, shared), self._indices.value(address - shared)
+        base, offsets = self._pointer(access, shared), self._indices.value(address - shared)
         return [f.address(base, f.lane(offsets, lane), element) for lane in range(lanes)]
 
     def _square_axis(self, access: ir.Access, point: Point) -> Variable | None:
@@ -190,17 +193,18 @@ class Block:
         axes = (axis for axis in point.offsets if self._ranges[axis][1] % lanes == 0)
         return next((axis for axis in axes if access.stride(axis) == 1), None)
 
-    def _read_column(self, buffer: ir.Buffer, first: Expr, stride: int, lanes: int, column: int) -> Value:
+    def _read_column(self, access: ir.Access, first: Expr, stride: int, lanes: int, column: int) -> Value:
         corner = first - column
-        if (buffer, corner, stride * lanes) not in self._columns:
-            type = storage_type(buffer.dtype).vector(lanes)
-            rows = [self._read(buffer, corner + row * stride, type) for row in range(lanes)]
-            self._columns[buffer, corner, stride * lanes] = self._f.transpose(rows)
-        return self._columns[buffer, corner, stride * lanes][column]
+        key = access.buffer, access.dtype, corner, stride * lanes
+        if key not in self._columns:
+            type = storage_type(access.dtype).vector(lanes)
+            rows = [self._read(access, corner + row * stride, type) for row in range(lanes)]
+            self._columns[key] = self._f.transpose(rows)
+        return self._columns[key][column]
 
-    def _read_shuffled(self, buffer: ir.Buffer, first: Expr, stride: int, lanes: int) -> Value:
+    def _read_shuffled(self, access: ir.Access, first: Expr, stride: int, lanes: int) -> Value:
         """Pick the lanes out of whole vectors, the last of which is moved back so that it stays in bounds."""
-        type, span = storage_type(buffer.dtype).vector(lanes), abs(stride) * (lanes - 1) + 1
+        type, span = storage_type(access.dtype).vector(lanes), abs(stride) * (lanes - 1) + 1
         lowest = min(0, stride * (lanes - 1))
         wanted = [lane * stride - lowest for lane in range(lanes)]
         value = self._f.poison(type)
@@ -208,14 +212,25 @@ class Block:
             picks = [
                 lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)
             ]
-            value = self._f.shuffle(value, self._read(buffer, first + (lowest + start), type), picks)
+            value = self._f.shuffle(value, self._read(access, first + (lowest + start), type), picks)
         return value
 
-    def _read(self, buffer: ir.Buffer, address: Expr, type: Type) -> Value:
-        return self._f.load(type, self._pointer(buffer, address), since=self._memory.unchanged.get(buffer))
+    def _read(self, access: ir.Access, address: Expr, type: Type) -> Value:
+        return self._f.load(
+            type, self._pointer(access, address), since=self._memory.unchanged.get(access.buffer)
+        )
 
-    def _pointer(self, buffer: ir.Buffer, address: Expr) -> Value:
-        return self._indices.address(self._memory.pointers[buffer], address, storage_type(buffer.dtype))
+    def _pointer(self, access: ir.Access, address: Expr) -> Value:
+        return self._indices.address(
+            self._memory.pointers[access.buffer], address, storage_type(access.dtype)
+        )
+
+
+def _join_word(f: Builder, parts: Sequence[Value], flips: int) -> Value:
+    word, *others = (part.bitcast(part.type.scalar.unsigned).to(U32) for part in parts)
+    for number, part in enumerate(others, 1):
+        word |= part << (32 // len(parts) * number)
+    return word ^ flips if flips else word
 
 
 def _clamp(f: Builder, index: Value, high: int) -> Value:

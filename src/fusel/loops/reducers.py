@@ -13,6 +13,7 @@ from fusel.loops import ir
 from fusel.loops.elements import element_constant
 from fusel.loops.elementwise import emit_computation
 from fusel.native.builder import Builder
+from fusel.native.dot_instructions import add_products
 from fusel.native.value import Value
 
 _COMMUTATIVE = (ops.ADD, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR, ops.XOR)
@@ -45,6 +46,7 @@ class Reducer:
     def __init__(self, reduction: ir.Reduction) -> None:
         self._computation = reduction.reducer
         self._initial = reduction.initial
+        self._instruction = reduction.instruction
         operations = commutative_operations(reduction.reducer) if reduction.reducer else [ops.ADD]
         self._operations = list(zip(operations or (), reduction.initial, strict=False))
         positions = (n for n, term in enumerate(reduction.terms) if isinstance(term, ir.Position))
@@ -64,6 +66,8 @@ class Reducer:
     def step(self, f: Builder, totals: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
         if self._computation:
             return emit_computation(f, self._computation, [*totals, *terms])
+        if self._instruction:
+            return [add_products(f, self._instruction, totals[0], *terms)]
         if self._initial[0].dtype is DType.PRED:
             return [totals[0] | terms[0] & terms[1]]
         return [f.multiply_add(terms[0], terms[1], totals[0])]

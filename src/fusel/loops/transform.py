@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from fusel.hlo.module import post_order
 from fusel.index.expr import ZERO, Binding, Clamp, Expr, Quotient, Remainder, Variable, recombine
@@ -10,6 +10,7 @@ from fusel.loops import ir
 
 Relocation = Callable[[Expr], Expr]
 _MOST_SPLITS = 6
+_WORD_ELEMENTS, _LEAST_LANES = 4, 4
 _SHORT_RUN = 16  # Fewer contiguous elements than this make poor vectors.
 _MOST_REGIONS = 32  # Beyond the pieces of a single concatenation, which add no code.
 _COSTLY_PIECE = 8  # Nodes that are worth a loop of their own, rather than computing and discarding them.
@@ -60,7 +61,9 @@ def substitute(
 
     if reduction := stage.reduction:
         results = cast(tuple[ir.Access, ...], nodes(reduction.results))
-        reduction = ir.Reduction(reduction.reducer, nodes(reduction.terms), nodes(reduction.initial), results)
+        reduction = replace(
+            reduction, terms=nodes(reduction.terms), initial=nodes(reduction.initial), results=results
+        )
     stores = cast(tuple[ir.Store, ...], nodes(stage.stores))
     return ir.Stage(
         loops(stage.axes), stores, loops(stage.reduced), reduction, nodes(stage.guards), stage.is_scatter
@@ -93,11 +96,12 @@ def split_axes(stage: ir.Stage) -> ir.Stage:
 
 def _divisions(stage: ir.Stage) -> Iterator[tuple[Variable, int]]:
     for node in stage.nodes:
+        in_panels = [axis for axis in stage.axes if stage.is_product and panel_of(node.expr, axis)]
         for atom, _ in node.expr.terms:
             if isinstance(atom, Quotient | Remainder) and atom.operand.constant == 0:
                 for axis, factor in atom.operand.terms:
                     size = atom.divisor // factor
-                    is_loop = isinstance(axis, Variable) and axis in stage.axes + stage.reduced
+                    is_loop = axis in stage.axes + stage.reduced and axis not in in_panels
                     if (
                         is_loop
                         and size * factor == atom.divisor
@@ -175,10 +179,29 @@ def cut_at_edges(stage: ir.Stage) -> Iterator[ir.Stage]:
         pending.append((restrict(region, {axis: (ZERO, edge)}), remaining | {number: cuts[:half]}))
 
 
+class Panel(NamedTuple):
+    width: int
+    stride: int  # Within one.
+
+
+def panel_of(address: Expr, axis: Variable) -> Panel | None:
+    """How an array that is stored in panels of some columns lies along the axis of those columns.
+
+    Such an axis stays one loop, as other stages have it. The divisions fold away in blocks of that width.
+    """
+    match [(atom, factor) for atom, factor in address.terms if axis in atom.variables]:
+        case [(Quotient() as panel, _), (Remainder() as column, stride)] if 0 < stride <= _WORD_ELEMENTS:
+            is_plain = panel.operand == column.operand == axis.expr and panel.divisor == column.divisor
+            return Panel(column.divisor, stride) if is_plain and column.divisor % _LEAST_LANES == 0 else None
+    return None
+
+
 def stride_between_edges(access: ir.Access, axis: Variable) -> int | None:
-    """The stride that an access will have once the axis is cut at its edges."""
+    """The stride that an access will have once the axis is cut at its edges, and at those of its panels."""
     stride = access.stride(axis)
     if stride is None and access.expr.stride(axis) is None:
+        if panel := panel_of(access.expr, axis):
+            return panel.stride
         return _unclamped(access.expr, axis).stride(axis)
     return stride
 

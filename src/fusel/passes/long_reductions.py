@@ -95,7 +95,10 @@ def split_long_dot(b: Builder, dot: Instruction[Dot]) -> Instruction | None:
             contracting.append(tuple(other + (other >= axis) for other in (axis, *others)))
             batch.append((axis, *(other + (other >= axis) for other in batch_axes)))
         return b.emit(
-            ops.DOT, *pieces, attrs=Dot(*contracting, *batch), shape=shape.with_dims((blocks, *shape.dims))
+            ops.DOT,
+            *pieces,
+            attrs=Dot(contracting[0], contracting[1], batch[0], batch[1], attrs.operand_precision),
+            shape=shape.with_dims((blocks, *shape.dims)),
         )
 
     parts = [

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.hlo.dtype import DType
+from fusel.hlo.module import post_order
 from fusel.index.expr import Variable
 from fusel.loops import ir
 from fusel.loops.elementwise import computation_cost, elementwise_cost
 from fusel.loops.points import WIDEST_SHUFFLED_STRIDE
-from fusel.loops.transform import stride_between_edges
+from fusel.loops.transform import panel_of, stride_between_edges
 
 _SLACK = 2  # A loop that only just hides an accumulator's latency never makes up for a stall.
+_WIDEST_BLOCK = 4  # Vectors, in a block of several rows.
 _LOOP_SIZE = 20  # Instructions.
 _LONG_CHAIN = 24  # From this length on, one vector's dependent instructions leave the machine idle.
 
@@ -27,17 +29,25 @@ def _node_cost(node: ir.Node) -> float:
             return elementwise_cost(node.instruction)
         case ir.Combine():
             return computation_cost(node.computation)
+        case ir.Word():
+            return 2.5 * (len(node.operands) - 1) + bool(node.flips)
     return 0 if isinstance(node, ir.Constant | ir.Access) else 1
 
 
 class StageCosts:
-    """The work of one point, by the axes that it varies along."""
+    """The work of one point, by the axes that it varies along. What is `packed` counts as a load."""
 
-    def __init__(self, stage: ir.Stage) -> None:
+    def __init__(self, stage: ir.Stage, packed: ir.Node | None = None) -> None:
         self.stage = stage
+        self.packed = packed
         self.point_count = stage.point_count
         reduction = stage.reduction
-        body = ir.operands_first(stage.stores + reduction.terms) if reduction else stage.nodes
+        body = stage.nodes
+        if reduction:
+            body = post_order(
+                stage.stores + reduction.terms, lambda node: () if node is packed else node.operands
+            )
+            body = [node for node in body if node is not packed]
         self.accesses = [node for node in body if isinstance(node, ir.Access) and node.variables]
         self.work: dict[frozenset[Variable], float] = defaultdict(float)
         self._work_by_size: dict[tuple[frozenset[Variable], int], float] = defaultdict(float)
@@ -47,11 +57,14 @@ class StageCosts:
             self._work_by_size[node.variables, sized.dtype.byte_size] += cost or 1
         if reduction:
             step = computation_cost(reduction.reducer) if reduction.reducer else 1
+            step += reduction.instruction is not None and not reduction.instruction.adds
             self.work[frozenset(stage.axes + stage.reduced)] += step
-        self.body_size = sum(self.work.values()) + len(self.accesses) / 2
+        self.body_size = sum(self.work.values()) + (len(self.accesses) + (packed is not None)) / 2
 
     def element_bytes(self, axis: Variable | None) -> int:
         """The size that most of the work along an axis is done in."""
+        if self.stage.reduction and self.stage.is_product:
+            return self.stage.reduction.initial[0].dtype.byte_size
         shares: dict[int, float] = defaultdict(float)
         for (axes, byte_size), work in self._work_by_size.items():
             shares[byte_size] += work * (axis in axes)
@@ -111,10 +124,9 @@ class VectorCosts:
         self.strides = {
             a: stride_between_edges(a, vector) for a in costs.accesses if vector in a.variables and vector
         }
-        self.packed = next((access for access in self.strides if self._is_worth_packing(access)), None)
-        self.is_contiguous = all(
-            stride == 1 or access is self.packed for access, stride in self.strides.items()
-        )
+        self.is_contiguous = all(stride == 1 for stride in self.strides.values())
+        panels = (panel_of(access.expr, vector) for access in self.strides if vector)
+        self.panel_width = math.gcd(*(panel.width for panel in panels if panel))  # 0 if nothing has panels.
         self.finishing = 0.0  # Of storing one accumulator.
         if stage.reduction and vector in stage.axes and vector:
             self.finishing = sum(
@@ -124,20 +136,42 @@ class VectorCosts:
             self.finishing = 1 + 2 * math.log2(self.lanes)
         results = math.prod(axis.extent for axis in stage.axes)
         self.fixed = self.finishing * results / (self.lanes if vector in stage.axes else 1)
-        if self.packed:
-            vectors = costs.point_count / costs.reuse(self.packed) / self.lanes
-            self.fixed += vectors * (4 if self.strides[self.packed] == 1 else 10)
+        if packed := costs.packed:
+            self.fixed += costs.point_count / costs.reuse(packed) / self.lanes * self._packing_cost(packed)
 
-    def _is_worth_packing(self, load: ir.Access) -> bool:
-        """Whether a load is used many times, and is strided or spread over more than the cache holds."""
-        stage, reuse = self.stage, self.costs.reuse(load)
-        if not stage.reduction or not isinstance(load, ir.Load) or reuse < 4:
-            return False
-        if self.strides[load] != 1:
-            return self.costs.point_count > 64 * self.lanes
-        span = sum(abs(load.expr.stride(axis) or 0) * axis.high for axis in stage.reduced)
-        is_compact = span * load.dtype.byte_size <= self.cpu.cache_bytes[0] // 2
-        return stage.is_product and not is_compact and reuse >= 16
+    def worth_packing(self) -> ir.Node | None:
+        """What many results need, and is computed, strided or spread over more than the cache holds."""
+        reduction = self.stage.reduction
+        if not reduction or not self.vector:
+            return None
+        for node in reduction.terms if self.stage.is_product else self.strides:
+            if self.vector not in node.variables or (reuse := self.costs.reuse(node)) < 4:
+                continue
+            if not isinstance(node, ir.Load) or self.strides[node] != 1:
+                if self.costs.point_count > 64 * self.lanes:
+                    return node
+            elif self.stage.is_product and reuse >= 16 and not self._is_compact(node):
+                return node
+        return None
+
+    def _is_compact(self, load: ir.Load) -> bool:
+        span = sum(abs(load.expr.stride(axis) or 0) * axis.high for axis in self.stage.reduced)
+        terms = math.prod(axis.extent for axis in self.stage.reduced)
+        is_one_panel = span < terms * _WIDEST_BLOCK * self.lanes and self.vector not in self.stage.reduced
+        return is_one_panel or span * load.dtype.byte_size <= self.cpu.cache_bytes[0] // 2
+
+    def _packing_cost(self, packed: ir.Node) -> float:
+        """For each vector of the panel."""
+        cost = 2.0
+        for node in ir.operands_first([packed]):
+            if self.vector and self.vector in node.variables:
+                cost += _node_cost(node)
+                if isinstance(node, ir.Access):
+                    stride = stride_between_edges(node, self.vector)
+                    is_square = stride and any(node.stride(axis) == 1 for axis in self.stage.reduced)
+                    gathering = self._gathering_cost(node, stride)
+                    cost += 2 + (min(gathering, 1.5 * math.log2(self.lanes)) if is_square else gathering)
+        return cost
 
     def _gathering_cost(self, access: ir.Access, stride: int | None) -> float:
         """Of getting elements that are not neighbours into or out of one vector."""
@@ -155,16 +189,14 @@ class VectorCosts:
         work = RowWork(Counts(), Counts())
         for axes, cost in self.costs.work.items():
             work.arithmetic.add(cost, self.vector in axes, across in axes)
+        if packed := self.costs.packed:  # A panel is in the second level of cache.
+            work.accesses.add(2, True, across in packed.variables)
         may_transpose = across and not self.stage.reduction and across.extent >= self.lanes > 2
         for access in self.costs.accesses:
             stride, varies_by_row = self.strides.get(access, 0), across in access.variables
-            is_far = (
-                stride
-                and access is not self.packed
-                and access.buffer.byte_size > self.cpu.cache_bytes[1] // 2
-            )
+            is_far = stride and access.buffer.byte_size > self.cpu.cache_bytes[1] // 2
             work.accesses.add(2 if is_far else 1, access in self.strides, varies_by_row)
-            if stride in (0, 1) or access is self.packed:
+            if stride in (0, 1):
                 continue
             if (
                 may_transpose

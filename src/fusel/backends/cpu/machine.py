@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fusel.errors import ArgumentError
 from fusel.loops.machine import Machine
+from fusel.native.dot_instructions import DOT_INSTRUCTIONS, VDPBF16PS
 from fusel.native.target import ARCHITECTURES, Target, describe_target, host_target
 from fusel.runtime.resources import data_cache_bytes
 
@@ -25,6 +26,8 @@ class Cpu(Machine):
     task_cycles: float = 100  # For each stage of each tile.
     access_instructions: float = 0.15  # Of a load or store, while its own ports are not the limit.
     loop_instructions: float = 0.4  # Of one trip.
+    cache_ways: int = 8  # Lines that the first level surely holds if they are multiples of `way_bytes` apart.
+    way_bytes: int = 4096
     prefetched_streams: int = 8  # Rows read side by side that the hardware still follows.
 
     @property
@@ -48,6 +51,9 @@ _V1 = "+sse,+sse2"
 _V2 = f"{_V1},+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt"
 _V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt"
 _V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
+_VNNI = f"{_V4},+avx512vnni"
+_BF16 = f"{_VNNI},+avx512bf16"
+_DOTPROD = "+neon,+dotprod"
 _USUAL_KIB = (32, 512, 32 << 10)
 
 # The CPUs that may be asked for, the default first. A name that LLVM does not know can end the process, so
@@ -60,26 +66,26 @@ CPUS = {
         "x86-64-v4": _Model(_V4, (32, 1024, 32 << 10)),
         "haswell": _Model(_V3, (32, 256, 8 << 10)),
         "skylake": _Model(_V3, (32, 256, 8 << 10)),
-        "alderlake": _Model(_V3, (48, 1280, 24 << 10)),
+        "alderlake": _Model(f"{_V3},+avxvnni", (48, 1280, 24 << 10)),
         "znver2": _Model(_V3, (32, 512, 16 << 10)),
         "znver3": _Model(_V3, _USUAL_KIB),
         "skylake-avx512": _Model(_V4, (32, 1024, 32 << 10)),
-        "icelake-server": _Model(_V4, (48, 1280, 32 << 10)),
-        "sapphirerapids": _Model(_V4, (48, 2048, 32 << 10)),
-        "znver4": _Model(_V4, (32, 1024, 32 << 10)),
-        "znver5": _Model(_V4, (48, 1024, 32 << 10)),
+        "icelake-server": _Model(_VNNI, (48, 1280, 32 << 10)),
+        "sapphirerapids": _Model(_BF16, (48, 2048, 32 << 10)),
+        "znver4": _Model(_BF16, (32, 1024, 32 << 10)),
+        "znver5": _Model(_BF16, (48, 1024, 32 << 10)),
     },
     "aarch64": {
         "generic": _Model("+neon", _USUAL_KIB),
         "cortex-a53": _Model("+neon", (32, 512, 512)),
-        "cortex-a55": _Model("+neon", (32, 128, 2 << 10)),
+        "cortex-a55": _Model(_DOTPROD, (32, 128, 2 << 10)),
         "cortex-a72": _Model("+neon", (32, 1024, 1024)),
-        "cortex-a76": _Model("+neon", (64, 512, 2 << 10)),
-        "neoverse-n1": _Model("+neon", (64, 1024, 32 << 10)),
-        "neoverse-n2": _Model("+neon", (64, 1024, 32 << 10)),
-        "neoverse-v1": _Model("+neon", (64, 1024, 32 << 10)),
-        "neoverse-v2": _Model("+neon", (64, 1024, 32 << 10)),
-        "apple-m1": _Model("+neon", (128, 3 << 10, 12 << 10)),
+        "cortex-a76": _Model(_DOTPROD, (64, 512, 2 << 10)),
+        "neoverse-n1": _Model(_DOTPROD, (64, 1024, 32 << 10)),
+        "neoverse-n2": _Model(f"{_DOTPROD},+bf16", (64, 1024, 32 << 10)),
+        "neoverse-v1": _Model(f"{_DOTPROD},+bf16", (64, 1024, 32 << 10)),
+        "neoverse-v2": _Model(f"{_DOTPROD},+bf16", (64, 1024, 32 << 10)),
+        "apple-m1": _Model(_DOTPROD, (128, 3 << 10, 12 << 10)),
     },
 }
 _LINUX_TRIPLE = re.compile(r"(x86_64|amd64|aarch64|arm64)(?:(?:-unknown|-pc)?-linux(?:-gnu)?)?")
@@ -116,6 +122,9 @@ def choose_cpu(triple: str | None, name: str | None) -> Cpu:
 
 
 def _describe(target: Target, cache_bytes: list[int]) -> Cpu:
+    present = [each for each in DOT_INSTRUCTIONS if any(map(target.has, each.features))]
+    # By the published tables, Intel's cores take longer for this one than for the two FMAs that it replaces.
+    quick = [each for each in present if each is not VDPBF16PS or target.cpu.startswith("znver")]
     return Cpu(
         target.triple,
         target.cpu,
@@ -123,4 +132,5 @@ def _describe(target: Target, cache_bytes: list[int]) -> Cpu:
         target.vector_bytes,
         target.vector_registers,
         cache_bytes=tuple(cache_bytes),
+        dot_instructions=tuple(quick),
     )

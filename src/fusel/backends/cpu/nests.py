@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 from fusel.backends.cpu.machine import Cpu
-from fusel.backends.cpu.prefetching import prefetch_next_panel
+from fusel.backends.cpu.prefetching import NextPanel
 from fusel.backends.cpu.schedule import Schedule, choose_schedule
 from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
 from fusel.loops.reducers import Reducer
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
+from fusel.loops.words import in_words
 from fusel.native import function
 from fusel.native.value import Value
 
@@ -22,7 +22,7 @@ Accumulators = dict[tuple[int, ...], list[list[function.Variable]]]  # By result
 def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel: Callable[[], Value]) -> None:
     """`panel` gives the memory for a packed operand, if one is needed."""
     for region in cut_at_edges(stage):
-        nest = _Nest(memory, merge_axes(region), cpu, repeats, panel)
+        nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
             nest.emit_reduction()
         else:
@@ -85,12 +85,12 @@ class _Nest:
 
     def emit_reduction(self) -> None:
         stage, schedule = self.stage, self.schedule
-        stage = replace(stage, stores=(*stage.stores, *prefetch_next_panel(stage, schedule)))
         for sweep in self.loops(stage.reduced, self.whole, schedule.sweep):
             for outer in self.loops(schedule.outer, sweep, schedule.block):
                 packed = self._pack(schedule.packed, outer) if schedule.packed else stage
+                ahead = NextPanel(self.memory, stage, schedule, outer, self.cpu)
                 for ranges in self.loops(schedule.inner, outer, schedule.block):
-                    self._reduce_block(packed, ranges)
+                    self._reduce_block(packed, ranges, ahead)
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""
@@ -108,7 +108,7 @@ class _Nest:
         self.memory.unchanged[panel] = self.f.snapshot()
         return substitute(self.stage, {}, {}, stand_ins={node: ir.Load(panel, address)})
 
-    def _reduce_block(self, stage: ir.Stage, ranges: Ranges) -> None:
+    def _reduce_block(self, stage: ir.Stage, ranges: Ranges, ahead: NextPanel) -> None:
         """One sweep for one block of results, which are summed in registers and then added to memory."""
         f, reduction, schedule = self.f, stage.reduction, self.schedule
         assert reduction
@@ -138,7 +138,7 @@ class _Nest:
                 lanes = vector_pieces(ranges[schedule.vector][1], schedule.lanes, schedule.width)[0]
             ways = [[f.variable(f.splat(seed, lanes)) for seed in seeds] for _ in range(schedule.ways)]
             accumulators[_result_key(stage, place)] = ways
-        self._accumulate(stage, reducer, ranges, accumulators)
+        self._accumulate(stage, reducer, ranges, accumulators, ahead)
         for place in places:
             ways = accumulators[_result_key(stage, place)]
             totals = reducer.merge_all(f, [[variable.get() for variable in way] for way in ways])
@@ -150,12 +150,13 @@ class _Nest:
                 results.store(result, total, place)
 
     def _accumulate(
-        self, stage: ir.Stage, reducer: Reducer, ranges: Ranges, accumulators: Accumulators
+        self, stage: ir.Stage, reducer: Reducer, ranges: Ranges, accumulators: Accumulators, ahead: NextPanel
     ) -> None:
         f, reduction = self.f, stage.reduction
         assert reduction
         nodes = _inputs(stage.stores, reduction.terms)
         for inner in self.loops(stage.reduced, ranges, self.schedule.block):
+            ahead.fetch_share(inner)
             block = self.block(inner, stage.reduced + stage.axes)
             turns = dict.fromkeys(accumulators, 0)
             for point in block.points():

@@ -33,6 +33,7 @@ class Schedule:
     block: dict[Variable, int]  # Elements along each axis; 1 for the others.
     cycles: float
     packed: ir.Node | None  # Copied to a contiguous panel, which the inner axes reuse.
+    shared: ir.Node | None = None  # That, or else a factor that the inner axes reuse where it lies.
     outer: tuple[Variable, ...] = ()
     inner: tuple[Variable, ...] = ()
     # A long reduction goes over the results several times, adding this much of each reduced axis.
@@ -49,10 +50,9 @@ class Schedule:
 
 def choose_schedule(stage: ir.Stage, cpu: Cpu, repeats: float) -> Schedule:
     """`repeats` is how often the stage is expected to run, which says how much code it deserves."""
-    costs = StageCosts(stage)
     reducer = Reducer(stage.reduction) if stage.reduction else None
     best = None
-    for option in _vector_options(costs, reducer, cpu):
+    for option in _vector_options(StageCosts(stage), reducer, cpu):
         for across, vectors, rows, work in _blocks(option, cpu):
             cost, size = option.estimate(work, across.extent if across else 1, vectors, rows)
             score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
@@ -60,11 +60,13 @@ def choose_schedule(stage: ir.Stage, cpu: Cpu, repeats: float) -> Schedule:
                 best = score, cost, option, ((option.vector, vectors * option.lanes), (across, rows))
     assert best
     _, cost, option, sizes = best
+    costs = option.costs
     schedule = Schedule(
-        option.vector, option.lanes, {a: n for a, n in sizes if a}, cost / cpu.issue_width, option.packed
+        option.vector, option.lanes, {a: n for a, n in sizes if a}, cost / cpu.issue_width, costs.packed
     )
     _unroll(schedule, costs, repeats, option.is_contiguous and option.lanes > 1)
-    dependent = schedule.packed.variables if schedule.packed else frozenset()
+    schedule.shared = schedule.packed or _shared_factor(schedule, stage)
+    dependent = schedule.shared.variables if schedule.shared else frozenset()
     schedule.outer = tuple(
         sorted((a for a in stage.axes if a in dependent), key=lambda a: a is schedule.vector)
     )
@@ -84,7 +86,11 @@ def _vector_options(costs: StageCosts, reducer: Reducer | None, cpu: Cpu) -> lis
             a for a in axes if stage.stores[0].stride(a) and not any(a in g.variables for g in stage.guards)
         ]
     axes = [axis for axis in reversed(axes) if axis.extent > 1 and costs.point_count > _MOST_SCALARS]
-    options = [VectorCosts(costs, axis, cpu) for axis in axes]
+    options = []
+    for axis in axes:
+        packed = (plain := VectorCosts(costs, axis, cpu)).worth_packing()
+        options += [] if isinstance(packed, ir.Load) else [plain]  # Its cost is mostly the cache's misses.
+        options += [VectorCosts(StageCosts(stage, packed), axis, cpu)] if packed else []
     good = [option for option in options if option.is_contiguous and option.length >= 2 * option.lanes]
     return good or [*options, VectorCosts(costs, None, cpu)]
 
@@ -96,6 +102,8 @@ def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, in
     registers = cpu.vector_registers // (len(stage.reduction.results) if stage.reduction else 1)
     counts = (1, 2, 3, 4, 8) if stage.reduction else (1, 2, 4)
     widths = sorted({min(count, needed) for count in counts if count == 1 or count < registers})
+    if option.panel_width:  # A block must not straddle two.
+        widths = [count for count in widths if option.panel_width % (count * option.lanes) == 0] or [1]
     work = option.row_work(None)
     yield from ((None, vectors, 1, work) for vectors in widths)
     others = [axis for axis in reversed(stage.axes) if axis is not option.vector and axis.extent > 1]
@@ -108,9 +116,27 @@ def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, in
             yield from [(across, 1, min(4, across.extent), work)] * shares
         elif shares or (needed < 4 and across is others[0]):
             for vectors in widths[: 4 if shares else 1]:
-                most = min((registers - vectors - 1) // vectors, across.extent, 12 if shares else 4)
-                heights = {most, most - 1, most - 2, 4, 8}
+                most = min((registers - vectors - 1) // vectors, across.extent, 14 if shares else 4)
+                if any(_shares_cache_sets(access, across, cpu) for access in option.costs.accesses):
+                    most = min(most, cpu.cache_ways)
+                heights = {most, most - 1, most - 2, 4, 8, even_size(across.extent, most, 1)}
                 yield from ((across, vectors, rows, work) for rows in sorted(heights) if 1 < rows <= most)
+
+
+def _shares_cache_sets(access: ir.Access, across: Variable, cpu: Cpu) -> bool:
+    stride = access.stride(across)
+    return stride is not None and stride != 0 and stride * access.dtype.byte_size % cpu.way_bytes == 0
+
+
+def _shared_factor(schedule: Schedule, stage: ir.Stage) -> ir.Node | None:
+    """The factor whose vectors several blocks of rows read."""
+    if not stage.reduction or not stage.is_product or schedule.vector not in stage.axes:
+        return None
+    for term in stage.reduction.terms:
+        rows = (axis for axis in stage.axes if axis not in term.variables)
+        if schedule.vector in term.variables and any(a.extent > schedule.block.get(a, 1) for a in rows):
+            return term
+    return None
 
 
 def _unroll(schedule: Schedule, costs: StageCosts, repeats: float, is_contiguous: bool) -> None:
@@ -135,6 +161,7 @@ def _widen(schedule: Schedule, costs: StageCosts, is_contiguous: bool) -> None:
     length = schedule.block[schedule.vector] if schedule.vector else 1
     most = 2 if costs.body_size >= _SHORT_BODY else 4 if is_contiguous else 1
     vectors = math.gcd(length // schedule.lanes, most) if length % schedule.lanes == 0 else 1
+    vectors = 1 if costs.stage.reduction and costs.stage.reduction.instruction else vectors
     schedule.width = schedule.lanes * vectors
     if schedule.vector in costs.stage.reduced:
         schedule.ways = max(1, schedule.ways // vectors)
@@ -156,9 +183,9 @@ def _terms_per_sweep(schedule: Schedule, costs: StageCosts, reducer: Reducer, cp
     if reducer.is_float_sum:
         accumulators = schedule.ways * (schedule.lanes if schedule.vector in stage.reduced else 1)
         terms = min(terms, accumulators * (_PRODUCT_TERMS if stage.is_product else _SUM_TERMS))
-    if schedule.packed:
+    if schedule.shared:
         width = math.prod(schedule.block.get(axis, 1) for axis in schedule.outer)
-        return min(terms, cpu.panel_bytes // (width * schedule.packed.dtype.byte_size))
+        return min(terms, cpu.panel_bytes // (width * schedule.shared.dtype.byte_size))
     if terms > 2 * cpu.prefetched_streams and any(
         _walks_columns(load, schedule, costs, cpu) for load in costs.accesses
     ):

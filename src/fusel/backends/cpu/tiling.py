@@ -19,7 +19,8 @@ from fusel.loops.lower import Lowered
 from fusel.loops.members import Member
 from fusel.loops.points import CACHE_LINE
 from fusel.loops.sizes import even_size
-from fusel.loops.transform import digit_stride, edges, stride_between_edges
+from fusel.loops.transform import digit_stride, edges, panel_of, stride_between_edges
+from fusel.loops.words import in_words
 
 _VERSION_SHARE = 0.015  # What compiling the code again, for a smaller last tile, has to save.
 _LARGEST_LOCAL_BYTES = 8 << 20
@@ -55,14 +56,21 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
         buffer: min(buffer.element_count, sum(map(_distinct_count, accesses))) * buffer.dtype.byte_size
         for buffer, accesses in by_buffer.items()
     }
-    schedule = choose_schedule(stage, cpu, repeats=1)
+    schedule = choose_schedule(in_words(stage, cpu), cpu, repeats=1)
+    packed = {
+        n.buffer
+        for n in ir.operands_first([schedule.packed] if schedule.packed else [])
+        if isinstance(n, ir.Load)
+    }
     digits, axes = {}, {}
     for number, axis in enumerate(stage.axes):
         cut_cycles = 0.0
         for buffer, accesses in by_buffer.items():
             if stride := digit_stride(accesses, axis):
                 digits[buffer, number] = stride
-            cut_cycles += _cut_cycles(accesses[0], axis, touched[buffer], accesses[0] is schedule.packed, cpu)
+            # Each panel reads the other factor again, in one tile or in many.
+            if axis in accesses[0].variables or not (schedule.shared and axis is schedule.vector):
+                cut_cycles += _cut_cycles(accesses[0], axis, touched[buffer], buffer in packed, cpu)
         if stage.is_scatter:  # Each part goes through all the indices again.
             cut_cycles += (
                 0 if any(axis in g.variables for g in stage.guards) else 4 * stage.point_count / axis.extent
@@ -71,9 +79,10 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
             step = schedule.block.get(axis, 1)
             if axis is schedule.vector and not stage.reduction:  # Two threads never write one cache line.
                 step = CACHE_LINE // stage.stores[0].dtype.byte_size
-            axes[number] = AxisProfile(
-                axis.extent, step, schedule.lanes if axis is schedule.vector else 1, cut_cycles
-            )
+            unit = schedule.lanes if axis is schedule.vector else 1
+            if panel := next(filter(None, (panel_of(access.expr, axis) for access in stage.accesses)), None):
+                step = unit = panel.width
+            axes[number] = AxisProfile(axis.extent, step, unit, cut_cycles)
     # The schedule was priced for computing every piece of a concatenation at every point.
     pieces = max(map(len, edges(stage).values()), default=0) + 1
     return StageProfile(schedule.cycles / (pieces if pieces > 4 else 1), axes, touched, digits)
@@ -86,6 +95,8 @@ def _distinct_count(access: ir.Access) -> int:
 def _cut_cycles(access: ir.Access, axis: Variable, byte_count: int, is_packed: bool, cpu: Cpu) -> float:
     if axis not in access.variables:
         return traffic_cycles(byte_count, byte_count, cpu) + byte_count / 12 * is_packed
+    if panel_of(access.expr, axis):
+        return 0
     stride = abs(stride_between_edges(access, axis) or 0) * access.dtype.byte_size
     runs = byte_count / (axis.extent * max(stride, CACHE_LINE // 16)) if stride else 0
     return runs * (cpu.run_cycles if byte_count > cpu.trusted_bytes[1] else 4)

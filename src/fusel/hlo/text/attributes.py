@@ -24,7 +24,7 @@ from fusel.hlo.text.source import suggestion
 
 Written = dict[str, str]  # The text of each attribute, by name.
 
-# Hints to XLA's own passes, and requests for less precision than fusel gives anyway.
+# Hints to XLA's own passes, and what only some operations need.
 IGNORED = frozenset(
     """algorithm api_version backend_config constrain_layout cross_program_prefetch_index frontend_attributes
     is_associative is_composite is_stable operand_layout_constraints operand_precision origin
@@ -118,6 +118,10 @@ _SYNTAX_BY_TYPE: dict[object, _Syntax] = {
     Dims: _Syntax(lambda text: parse_integers(inside(text)), lexical.print_integers),
     tuple[Dims, ...]: _Syntax(
         parse_replica_groups, lambda groups: f"{{{','.join(map(lexical.print_integers, groups))}}}"
+    ),
+    at.Precision: _Syntax(
+        lambda text: at.Precision.strictest(split_list(inside(text))),
+        lambda precision: f"{{{precision.value},{precision.value}}}",
     ),
     tuple[at.WindowAxis, ...]: _Syntax(_parse_window, _print_window),
 }

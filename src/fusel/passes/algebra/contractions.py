@@ -35,7 +35,13 @@ def absorb_transposes(b: Builder, dot: Instruction) -> Instruction | None:
     y, y_batch, y_summed = _untransposed(dot.operands[1], attrs.rhs_batch_dims, attrs.rhs_contracting_dims)
     if (x, y) == dot.operands:
         return None
-    return b.emit(ops.DOT, x, y, attrs=Dot(x_summed, y_summed, x_batch, y_batch), shape=dot.shape)
+    return b.emit(
+        ops.DOT,
+        x,
+        y,
+        attrs=Dot(x_summed, y_summed, x_batch, y_batch, attrs.operand_precision),
+        shape=dot.shape,
+    )
 
 
 @rule(ops.TRANSPOSE)
@@ -49,7 +55,11 @@ def swap_factors(b: Builder, transpose: Instruction) -> Instruction | None:
     if transpose.attrs.dimensions != (*range(batch), *range(split, dot.array.rank), *range(batch, split)):
         return None
     swapped = Dot(
-        attrs.rhs_contracting_dims, attrs.lhs_contracting_dims, attrs.rhs_batch_dims, attrs.lhs_batch_dims
+        attrs.rhs_contracting_dims,
+        attrs.lhs_contracting_dims,
+        attrs.rhs_batch_dims,
+        attrs.lhs_batch_dims,
+        attrs.operand_precision,
     )
     return b.emit(ops.DOT, y, x, attrs=swapped, shape=transpose.shape)
 

@@ -108,6 +108,7 @@ def multiply_group_by_group(b: Builder, instruction: Instruction[at.RaggedDot]) 
         tuple(map(in_group, attrs.rhs_contracting_dims)),
         batch,
         tuple(map(in_group, attrs.rhs_batch_dims)),
+        attrs.operand_precision,
     )
     if ragged in batch:
         return b.emit(ops.DOT, lhs, rhs, attrs=dot, shape=instruction.shape)

@@ -5,7 +5,8 @@
   selected and converted; so a scatter may update a narrow array, with a combiner that converts.
 - A complex array is an opaque buffer, for FFTs, linear algebra and custom calls, or for the caller.
 - Elementwise operands have the result's dims, and a broadcast keeps its operand's axes in order.
-- The factors of a dot or convolution have the result's type, and an FFT is over the last axis only.
+- The factors of a dot or convolution have the result's type; or else they are bf16 and it is f32, or they are
+  s8, u8 or s16 and it is s32. An FFT is over the last axis only.
 - Reducers, combiners and comparators hold only elementwise operations on scalars.
 - A custom call goes to LAPACK or to the host.
 """
@@ -22,7 +23,7 @@ from fusel.hlo.shape import Shape
 from fusel.passes.expand.complex_numbers import is_complex
 from fusel.passes.expand.layouts import has_layout
 from fusel.passes.expand.narrow import STORAGE_OPS, index_operands, is_narrow, narrow_sort_keys
-from fusel.passes.expand.plain_forms import accumulator_type
+from fusel.passes.expand.plain_forms import core_product_types
 from fusel.passes.inline import is_elementwise
 
 _INPUTS = (ops.PARAMETER, ops.CONSTANT, ops.WEIGHT)
@@ -56,9 +57,7 @@ _FORMS: dict[OpDef, tuple[Callable[[Instruction], bool], str]] = {
     **dict.fromkeys(
         (ops.DOT, ops.CONVOLUTION),
         (
-            lambda x: (
-                x.operands[0].array.dtype is x.operands[1].array.dtype is x.array.dtype is accumulator_type(x)
-            ),
+            lambda x: tuple(y.array.dtype for y in (*x.operands, x)) == core_product_types(x),
             "on these types",
         ),
     ),
@@ -121,6 +120,6 @@ def _type_obstacle(x: Instruction) -> str | None:
         shapes = [x.operands[number].shape for number in index_operands(x)]
     elif x.op is ops.SORT:
         shapes = [x.operands[number].shape for number in narrow_sort_keys(x)]
-    elif x.op in _TAKE_NARROW:
+    elif x.op in _TAKE_NARROW or x.op in (ops.DOT, ops.CONVOLUTION):
         return None
     return next((f"on {shape}" for shape in shapes if is_narrow(shape)), None)

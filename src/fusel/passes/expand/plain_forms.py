@@ -17,6 +17,8 @@ from fusel.hlo.shape import Shape
 from fusel.passes.expand.narrow import wide_type
 from fusel.passes.rewrite import rule
 
+_SHORT_INTEGERS = {DType.S8, DType.U8, DType.S16}
+
 
 @rule(ops.OPT_BARRIER, ops.DOMAIN)
 def drop_marker(b: Builder, instruction: Instruction) -> Instruction:
@@ -122,12 +124,22 @@ def accumulator_type(product: Instruction) -> DType:
     return DType.S64 if result is DType.PRED else wide_type(result)
 
 
+def core_product_types(product: Instruction) -> tuple[DType, DType, DType]:
+    """Those of the factors and the sum. Factors stay narrow where a machine may multiply them as they are."""
+    total, (left, right) = accumulator_type(product), (x.array.dtype for x in product.operands)
+    if total is DType.F32 and left is right is DType.BF16:
+        return left, right, total
+    if total.is_integer and total.bits <= 32 and {wide_type(left), wide_type(right)} <= _SHORT_INTEGERS:
+        return wide_type(left), wide_type(right), DType.S32
+    return total, total, total
+
+
 @rule(ops.DOT, ops.CONVOLUTION)
 def unify_product_types(b: Builder, instruction: Instruction) -> Instruction | None:
-    dtype = accumulator_type(instruction)
-    if all(x.array.dtype is dtype for x in (instruction, *instruction.operands)):
+    *factor_types, dtype = dtypes = core_product_types(instruction)
+    if tuple(x.array.dtype for x in (*instruction.operands, instruction)) == dtypes:
         return None
-    factors = [b.convert(x, dtype) for x in instruction.operands]
+    factors = map(b.convert, instruction.operands, factor_types)
     total = b.emit(instruction.op, *factors, attrs=instruction.attrs, shape=Shape(dtype))
     return b.convert(total, instruction.array.dtype)
 

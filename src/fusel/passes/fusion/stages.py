@@ -76,6 +76,7 @@ class _StageFormer:
         self.cost: dict[
             Instruction, float
         ] = {}  # Of one element, with all that is likely to be inlined into it.
+        self.read_bytes: dict[Instruction, int] = {}  # The widest stored element that each one is made from.
         self.formulas: set[Instruction] = set()  # Integers that fold into index expressions.
         self.deadline: dict[Instruction, int] = {}  # When an array that it would read has been overwritten.
         self.overwritten: dict[Instruction, int] = {}
@@ -111,6 +112,8 @@ class _StageFormer:
             self.formulas |= (
                 {x} if all(self.cost[operand] <= _WORTH_STORING for operand in x.operands) else set()
             )
+        widths = (self.read_bytes.get(operand, operand.array.dtype.byte_size) for operand in x.operands)
+        self.read_bytes[x] = 0 if x.op is ops.BROADCAST else max(widths, default=0)
         cost, deadline = _own_cost(x), len(self.order)
         repeats = math.prod(reduced_extents(x)) if x.called else 1
         for operand in dict.fromkeys(x.operands):
@@ -263,8 +266,19 @@ class _StageFormer:
             self.stages.append(stage)
             self.stage_of[x] = stage
         self._need_whole(x.operands[: overwritten_count(x)], stage.position)
+        weights = self._narrow_weights(x) if loops.is_product else None
         for request in requests:
-            self._note_use(stage, x, loops.point_count, request)
+            self._note_use(stage, x, 0 if request[0] is weights else loops.point_count, request)
+
+    def _narrow_weights(self, product: Instruction) -> Instruction | None:
+        """The factor that is widened from what is stored. A product does that as it packs or reads it."""
+        widened = [
+            x
+            for x in reversed(product.operands)
+            if self.cost.get(x, 0) > self.machine.load_instructions
+            if 0 < self.read_bytes[x] < max(2, x.array.dtype.byte_size) and self.cost[x] <= _WORTH_STORING
+        ]
+        return max(widened, key=lambda x: x.array.element_count, default=None)
 
     def _transposing_stage(self, x: Instruction) -> _Stage | None:
         """A stage that would only transpose a reduction, whose results can as well go there directly."""

@@ -47,8 +47,12 @@ def _top_k(s: Site, fields: Fields, x: Instruction) -> Instruction:
 
 def _ragged_dot(s: Site, x: Instruction, y: Instruction, group_sizes: Instruction) -> Results:
     numbers = s.fields.structure("ragged_dot_dimension_numbers")
-    ragged = [numbers.integers(name, ()) for name in ("lhs_ragged_dimensions", "rhs_group_dimensions")]
-    attrs = at.RaggedDot(*arrays.dot_axes(s, "ragged_dot_dimension_numbers"), *ragged)
+    ragged, groups = (
+        numbers.integers(name, ()) for name in ("lhs_ragged_dimensions", "rhs_group_dimensions")
+    )
+    attrs = at.RaggedDot(
+        *arrays.dot_axes(s, "ragged_dot_dimension_numbers"), ragged, groups, arrays.precision(s)
+    )
     return s.emit(ops.RAGGED_DOT, x, y, group_sizes, attrs=attrs, shape=s.result_array)
 
 

@@ -229,7 +229,9 @@ def _dot_general(p: Parser, operation: Operation) -> Signature:
             numbers[f"lhs_{role}_dimensions"] = p.untyped_attribute()
             p.expect("x")
             numbers[f"rhs_{role}_dimensions"] = p.untyped_attribute()
-        elif keyword in ("precision", "algorithm"):
+        elif keyword == "precision":
+            operation.attributes["precision_config"] = p.untyped_attribute()
+        elif keyword == "algorithm":
             p.skip_brackets()
         else:
             raise p.error(f"dot_general has no '{keyword}'", operation.start)

@@ -45,7 +45,8 @@ def _dot(
     y, right = _reduce_to(y, right, left + output)
     batch = [label for label in left if label in right and label in output]
     summed = [label for label in left if label not in output]
-    attrs = at.Dot(*(tuple(map(side.index, group)) for group in (summed, batch) for side in (left, right)))
+    p, q, r, s = (tuple(map(side.index, group)) for group in (summed, batch) for side in (left, right))
+    attrs = at.Dot(p, q, r, s)
     return s.operation(ops.DOT, x, y, attrs=attrs), batch + [
         x for x in left + right if x not in batch + summed
     ]
