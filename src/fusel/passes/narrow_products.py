@@ -7,12 +7,11 @@ axis of whole words. Integers stay exact.
 from dataclasses import replace
 from functools import partial
 
-from fusel.analysis.trip_count import integer_limits
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.formula import Term
 from fusel.hlo.build.products import PRODUCTS, Factor, factors_of, is_grouped, term_count
-from fusel.hlo.dtype import DTYPES_BY_TEXT, DType
+from fusel.hlo.dtype import DTYPES_BY_TEXT, DType, integer_limits
 from fusel.hlo.module import Instruction, Module
 from fusel.hlo.shape import Shape
 from fusel.loops.machine import Machine

@@ -45,8 +45,8 @@ def _dot(
     y, right = _reduce_to(y, right, left + output)
     batch = [label for label in left if label in right and label in output]
     summed = [label for label in left if label not in output]
-    p, q, r, s = (tuple(map(side.index, group)) for group in (summed, batch) for side in (left, right))
-    attrs = at.Dot(p, q, r, s)
+    p, q, u, v = (tuple(map(side.index, group)) for group in (summed, batch) for side in (left, right))
+    attrs = at.Dot(p, q, u, v)
     return s.operation(ops.DOT, x, y, attrs=attrs), batch + [
         x for x in left + right if x not in batch + summed
     ]
