@@ -66,8 +66,8 @@ def test_donation_and_device_counts_reach_the_header():
     text = """module @m attributes {mhlo.num_replicas = 2 : i32} {
         func.func @main(%f: $f, %v: $v {tf.aliasing_output = 0 : i32}) -> ($v, $f) { return %v, %f : $v, $f }
     }"""
-    header = parse_stablehlo(expand(text)).header
-    assert header == {"replica_count": "2", "input_output_alias": "{ {0}: (1, {}, may-alias) }"}
+    header = str(parse_stablehlo(expand(text))).partition("\n")[0]
+    assert header == "HloModule m, input_output_alias={ {0}: (1, {}, may-alias) }, replica_count=2"
 
 
 GROUPS = "replica_groups = dense<[[0, 1, 2]]> : <1x3xi64>"

@@ -61,7 +61,7 @@ class Compilation:
 
     @cached_property
     def assignment(self) -> Assignment:
-        return assign_buffers(Schedule(self.optimized.entry, self.catalog))
+        return assign_buffers(Schedule(self.optimized.entry, self.catalog, donations=self.source.donations))
 
     @cached_property
     def thunks(self) -> ThunkProgram:

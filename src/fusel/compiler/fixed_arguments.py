@@ -9,6 +9,7 @@ import numpy as np
 from fusel.backends.protocol import AnyImage, Loaded
 from fusel.compiler.store.image_sections import bytes_of
 from fusel.hlo.dtype import Array
+from fusel.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from fusel.runtime.stream import Pending, Stream
@@ -28,6 +29,11 @@ class BoundOnCall:
 
     def call(self, *arrays: Any) -> Any:
         return self._loaded(arrays).call(*arrays)
+
+    def call_donating(self, *arrays: Any) -> Any:
+        loaded = self._loaded(arrays)
+        assert isinstance(loaded, Executable)
+        return loaded.call_donating(*arrays)
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
         return self._loaded(arrays).enqueue(stream, *arrays)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar
 
@@ -197,6 +197,13 @@ class Computation:
         return f"<computation {self.name}>"
 
 
+class Donation(NamedTuple):
+    """A caller may give up an argument, so that a result is written over it. Both count leaves."""
+
+    parameter: int
+    result: int | None = None  # None where any result will do.
+
+
 @dataclass(eq=False)
 class Module:
     """A whole program: the entry computation and all that it calls."""
@@ -207,6 +214,7 @@ class Module:
     path: str = ""  # Where it was read from.
     weights: tuple[Array, ...] = ()  # The values of its `weight` instructions, which no pass may look at.
     fixed_parameters: frozenset[int] = frozenset()  # Those that a front end passes unchanged on every call.
+    donations: tuple[Donation, ...] = ()
 
     def computations(self) -> list[Computation]:
         """Every computation that the entry reaches, callees first."""

@@ -30,6 +30,22 @@ def verify(module: Module) -> None:
                 verify_instruction(instruction)
         except VerifyError as error:
             raise VerifyError(f"in {computation.name}: {error}") from None
+    verify_donations(module)
+
+
+def verify_donations(module: Module) -> None:
+    parameters = [leaf for x in module.entry.parameters for leaf in x.shape.leaves]
+    results, claimed = module.entry.root.shape.leaves, set()
+    for parameter, result in module.donations:
+        if parameter not in range(len(parameters)):
+            raise VerifyError(f"there is no argument {parameter} to donate")
+        if result is None:
+            continue
+        if result in claimed:
+            raise VerifyError(f"result {result} cannot share memory with two arguments")
+        if result not in range(len(results)) or results[result].byte_size != parameters[parameter].byte_size:
+            raise VerifyError(f"argument {parameter} cannot share memory with result {result}")
+        claimed.add(result)
 
 
 def verify_instruction(instruction: Instruction) -> None:

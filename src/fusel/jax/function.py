@@ -1,7 +1,6 @@
 """What `fusel.jit` returns. JAX traces and lowers the function; fusel compiles and runs it."""
 
 import functools
-import re
 import threading
 import types
 from collections.abc import Callable, Hashable
@@ -16,7 +15,7 @@ from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.module import Module
+from fusel.hlo.module import Donation, Module
 from fusel.jax import private
 from fusel.jax.platform import PLATFORM
 from fusel.stablehlo.reader import parse_stablehlo
@@ -134,8 +133,7 @@ class _Executable:
         self._closed_refs, self._updated_refs = lowering.closed_refs, lowering.updated_refs
         self._unflatten = lowering.result_tree.unflatten
         # As with jax.jit, a donated array lives on if no result could have taken its place.
-        usable = module.header.get("input_output_alias", "") + module.header.get("buffer_donor", "")
-        positions = [int(number) - len(self._leading) for number in re.findall(r"\((\d+),", usable)]
+        positions = [donation.parameter - len(self._leading) for donation in module.donations]
         self._donated = [
             i for i in positions if i not in self._updated_refs and isinstance(leaves[i], jax.Array)
         ]
@@ -184,4 +182,4 @@ def _embed_constants(module: Module, first: int, values: list[Array]) -> None:
         new.name = old.name
         entry.replace_uses(old, new)
         entry.remove(old)
-    module.header.clear()  # It counts the old parameters.
+    module.donations = tuple(Donation(n - len(values), result) for n, result in module.donations)

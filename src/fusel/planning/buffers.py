@@ -2,11 +2,15 @@
 
 A value takes over the storage of another if it is that one's last reader. A computation's result is built
 directly where its caller wants it whenever that storage is free in time. Only what is left is copied.
+
+A donated argument is paired with a result that is first written once the argument is no longer needed. The
+code is then right whether or not the two have one address, so a caller that keeps its argument pays nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusel.analysis.aliasing import Value, is_view
@@ -14,6 +18,7 @@ from fusel.analysis.trip_count import noted_trip_count
 from fusel.hlo import ops
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Instruction
+from fusel.hlo.shape import Shape
 from fusel.planning.catalog import CatalogEntry
 from fusel.planning.order import SMALL_BYTES, Schedule
 
@@ -87,15 +92,18 @@ class Assignment:
     outputs: list[Storage]
     temporaries: list[Storage]
     weights: dict[int, Storage]  # By number.
+    aliases: list[tuple[int, int]]  # An input, and the output that may have its address.
 
 
 def assign_buffers(entry: Schedule) -> Assignment:
     timeline = _Timeline()
     inputs = [Storage(value.shape.byte_size) for value in entry.parameters]
     outputs = [Storage(value.shape.byte_size) for value in entry.results]
-    plan = _Planner(entry, timeline, inputs, writable=[], is_entry=True).plan(outputs)
+    planner = _Planner(entry, timeline, inputs, writable=[], is_entry=True)
+    plan = planner.plan(outputs)
     temporaries = [storage for storage in timeline.created if not storage.merged_into and storage.byte_size]
-    return Assignment(plan, inputs, outputs, temporaries, timeline.weights)
+    aliases = planner.pair_donors(outputs, entry.computation.root.shape.leaves)
+    return Assignment(plan, inputs, outputs, temporaries, timeline.weights, aliases)
 
 
 class _Timeline:
@@ -131,7 +139,12 @@ class _Planner:
         self.is_entry = is_entry
         self.storage = dict(zip(schedule.parameters, parameters, strict=True))
         self.writable = set(writable)
+        self.donors = {parameters[donation.parameter]: donation for donation in schedule.donations}
         self.own: set[Storage] = set()
+        self.copies: set[Storage] = set()  # The lives that start as a copy of what they may share.
+        self.delivered: dict[
+            Storage, Storage
+        ] = {}  # For each target, its life from when it is first written.
         self.steps: list[Copy | Run] = []
         self.shareable: dict[Storage, list[Storage]] = {}  # What each new result may be written over.
         self.last_reader: dict[Value, Instruction | None] = {
@@ -165,6 +178,14 @@ class _Planner:
         self._add_copy(copy := Copy(source, self._create(source.byte_size)))
         return copy.destination
 
+    def _adopt(self, value: Value, operands: list[Storage]) -> None:
+        """Go on with a copy of a donated argument, which is skipped if it ends up at the same address."""
+        donor = self.storage[value]
+        self.storage[value] = copy = self._copy(donor)
+        self.shareable[copy] = [donor]
+        self.copies.add(copy)
+        operands[:] = [copy if storage is donor else storage for storage in operands]
+
     def _add_copy(self, copy: Copy) -> None:
         self.timeline.step([copy.source, copy.destination])
         self.steps.append(copy)
@@ -178,15 +199,20 @@ class _Planner:
             source = schedule.takes_over.get(result) if result.instruction is x else None
             if source is None:
                 continue
-            is_free = self.last_reader[source] is x and self.storage[source] in self.writable
+            is_last_use = self.last_reader[source] is x
+            if x.op is not ops.CONDITIONAL:
+                slot = slots[result.number]
+                others = (n for n, storage in enumerate(operands) if storage is operands[slot] and n != slot)
+                is_last_use &= all(
+                    kernel and n not in slots and kernel.may_share(n, result.number) for n in others
+                )
+            if is_last_use and self.storage[source] in self.donors:
+                self._adopt(source, operands)
+            is_free = is_last_use and self.storage[source] in self.writable
             if x.op is ops.CONDITIONAL:
                 self.storage |= {result: self.storage[source]} if is_free else {}
                 continue
-            slot = slots[result.number]
-            others = (n for n, storage in enumerate(operands) if storage is operands[slot] and n != slot)
-            if not is_free or not all(
-                kernel and n not in slots and kernel.may_share(n, result.number) for n in others
-            ):
+            if not is_free:
                 operands[slot] = self._copy(operands[slot])
             self.storage[result] = operands[slot]
             operands[slot].is_loop_state |= x.op is ops.WHILE
@@ -251,9 +277,12 @@ class _Planner:
         return place.last < storage.first or is_handed_over
 
     def _deliver(self, results: Sequence[Storage], targets: Sequence[Storage]) -> list[Copy]:
-        for result, target in zip(results, targets, strict=True):
+        declared = {donation.result: donor for donor, donation in self.donors.items()}
+        for number, (result, target) in enumerate(zip(results, targets, strict=True)):
             # A loop's small state stays out of the caller's memory, so that it can live in registers.
-            stays = self.is_entry and result.is_loop_state and result.byte_size <= SMALL_BYTES
+            # A small result that is early for its donor is cheap to copy there afterwards.
+            is_early = number in declared and not self._is_free_for(declared[number], result)
+            stays = self.is_entry and (result.is_loop_state or is_early) and result.byte_size <= SMALL_BYTES
             if (
                 result in self.own
                 and not result.merged_into
@@ -261,6 +290,7 @@ class _Planner:
                 and self._is_free_for(target, result)
             ):
                 result.merge_into(target)
+                self.delivered[target] = result
         moves = {
             target: result.resolved()
             for result, target in zip(results, targets, strict=True)
@@ -271,7 +301,28 @@ class _Planner:
         copies = [Copy(aside.get(source, source), target) for target, source in moves.items()]
         for copy in copies:
             self._add_copy(copy)
+            life = self.delivered[copy.destination] = Storage(copy.source.byte_size, self.timeline.now)
+            self.shareable[life] = [copy.source]
+            self.copies.add(life)
         return [copy for copy in copies if copy.source in self.own]
+
+    def pair_donors(self, outputs: Sequence[Storage], shapes: Sequence[Shape]) -> list[tuple[int, int]]:
+        """Pairs that spare a copy come first, then those that the program declares, and then any."""
+        schedule, aliases = self.schedule, []
+        waiting: dict[Shape, dict[Storage, None]] = defaultdict(dict)
+        for donor, donation in self.donors.items():
+            waiting[schedule.parameters[donation.parameter].shape][donor] = None
+        declared = {donation.result: [donor] for donor, donation in self.donors.items()}
+        lives = {n: self.delivered[output] for n, output in enumerate(outputs) if output in self.delivered}
+        for attempt in range(3 if self.donors else 0):
+            for number, life in list(lives.items()):
+                free = waiting[shapes[number]]
+                copied = self.shareable[life] if life in self.copies else []
+                candidates: Iterable[Storage] = (copied, declared.get(number, ()), free)[attempt]
+                if donor := next((c for c in candidates if c in free and self._is_free_for(c, life)), None):
+                    aliases.append((self.donors[donor].parameter, number))
+                    del free[donor], lives[number]
+        return sorted(aliases)
 
     def _reuse_operands(self) -> None:
         """Write a large temporary over an operand that dies there, which is still in cache."""

@@ -7,7 +7,7 @@ from fusel.analysis.acyclic import AcyclicGraph
 from fusel.analysis.aliasing import Aliases, Value, is_view
 from fusel.analysis.trip_count import noted_trip_count
 from fusel.hlo import ops
-from fusel.hlo.module import Computation, Instruction, post_order
+from fusel.hlo.module import Computation, Donation, Instruction, post_order
 from fusel.planning.catalog import CatalogEntry, KernelCatalog
 
 SMALL_BYTES = 512  # Arrays up to this size are as cheap to copy as to share, and may live in registers.
@@ -18,9 +18,15 @@ class Schedule:
     """One computation in order, with the schedules of those that it runs."""
 
     def __init__(
-        self, computation: Computation, catalog: KernelCatalog, repeats: float = 1, is_loop_body: bool = False
+        self,
+        computation: Computation,
+        catalog: KernelCatalog,
+        repeats: float = 1,
+        is_loop_body: bool = False,
+        donations: Sequence[Donation] = (),
     ) -> None:
         self.computation = computation
+        self.donations = donations
         self.aliases = aliases = Aliases(computation)
         self.parameters = [value for parameter in computation.parameters for value in aliases[parameter]]
         self.results = aliases[computation.root]
@@ -77,6 +83,10 @@ class Schedule:
             pairs = zip(map(self.origin, self.results), self.parameters, strict=True)
             claims += [(new.instruction, old) for new, old in pairs if new.instruction is not old.instruction]
         claims = [(claimant, value) for claimant, value in claims if value.shape.byte_size > SMALL_BYTES]
+        for parameter, result in self.donations:
+            old = self.parameters[parameter]
+            if result is not None and (new := self.origin(self.results[result])) != old:
+                claims += [(new.instruction, old)] if new.instruction.operands else []
         graph = AcyclicGraph(instructions, lambda x: x.predecessors)
         if claims:
             readers: dict[Value, list[Instruction]] = defaultdict(list)

@@ -86,6 +86,7 @@ class _Emitter:
             host_calls=tuple(self.host_calls),
             may_run_long=self.has_loops,
             weights=tuple(self.assignment.weights),
+            aliases=tuple(self.assignment.aliases),
         )
         small_bytes = tuple(storage.byte_size for storage in small)
         return ThunkProgram(thunks, len(self.inputs), interface, small_bytes, self.slices)

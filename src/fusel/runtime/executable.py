@@ -1,7 +1,7 @@
 """A linked program, loaded into this process and ready to be called.
 
-A call never changes its arguments, and its results share memory with nothing that is alive. Any number of
-threads may call at once, also after a fork.
+A call changes no argument unless it is donated, and its results share memory with nothing else that is alive.
+Any number of threads may call at once, also after a fork.
 """
 
 import ctypes
@@ -29,16 +29,22 @@ if TYPE_CHECKING:
 
 
 class Executable:
-    """`call` does what calling the executable does, less the cost of one Python frame."""
+    """`call` does what calling the executable does, less the cost of one Python frame.
+
+    `call_donating` is for front ends that know who can see an array. It writes each of the interface's
+    aliases over its argument if that is writeable, which promises that the array is aligned as results are,
+    and is nobody else's.
+    """
 
     def __init__(self, image: Image, threads: int | None = None, callbacks: Sequence[Callback] = ()) -> None:
         self.image = image
         self.threads = choose_threads(threads)
         self.call: Callable[..., Any]
+        self.call_donating: Callable[..., Any]
         interface = image.interface
         needed = interface.result.byte_size + interface.arena_bytes + self.threads * interface.local_bytes
         if needed > memory_bytes():
-            self.call = partial(_refuse, interface, needed)
+            self.call = self.call_donating = partial(_refuse, interface, needed)
             return
         library = Library(image.object_code, [ENTRY_NAME])
         binding = Binding(
@@ -49,7 +55,9 @@ class Executable:
             host_call=partial(_call_host, HostCalls(interface.host_calls, callbacks)),
             owner=library,
         )
-        self.call = native_runtime().make_builtin(interface, binding)
+        self.call = self.call_donating = native_runtime().make_builtin(interface, binding)
+        if interface.aliases:
+            self.call_donating = native_runtime().make_builtin(interface, binding, is_donating=True)
 
     def __call__(self, *arrays: Any) -> Any:
         return self.call(*arrays)

@@ -22,6 +22,7 @@ class Interface:
     may_run_long: bool = True  # Watching for Ctrl-C takes two system calls, which a brief program skips.
     # The numbers of the weights that come before `constants`, which they join before the image is loaded.
     weights: tuple[int, ...] = ()
+    aliases: tuple[tuple[int, int], ...] = ()  # A donated input, and the output that may have its address.
 
 
 @dataclass(frozen=True)

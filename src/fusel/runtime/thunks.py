@@ -9,7 +9,7 @@ from fusel.hlo.shape import Shape
 
 
 class Space(Enum):
-    INPUT = "input"  # Arguments, then constants. Never written.
+    INPUT = "input"  # Arguments, then constants. Written only as an output's alias.
     OUTPUT = "output"
     ARENA = "arena"
     SMALL = "small"  # A temporary that linked code keeps on the stack or in registers.

@@ -7,14 +7,15 @@ text declares, so a translation that disagrees with StableHLO is an error and ne
 import inspect
 import re
 from bisect import bisect
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 
 from fusel.errors import FuselError, ParseError, UnsupportedError, VerifyError
 from fusel.hlo import limits
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh, parse_mesh
-from fusel.hlo.module import Computation, Instruction, Metadata, Module
+from fusel.hlo.module import Computation, Donation, Instruction, Metadata, Module
 from fusel.hlo.text.source import Span, suggestion
 from fusel.hlo.verifier import verify
 from fusel.stablehlo.rules import arrays, chlo, control, devices, dynamic, reductions
@@ -78,10 +79,7 @@ class _Translation:
             if (count := fields.get(attribute, int, 1)) != 1:
                 module.header[name] = str(count)
         self.active.append(self._symbols[main])
-        if aliases := _aliases(self._symbols[main]):
-            module.header["input_output_alias"] = aliases
-        if donors := _donors(self._symbols[main]):
-            module.header["buffer_donor"] = donors
+        module.donations = tuple(_donations(self._symbols[main], module.entry))
         limits.check_module(module)
         verify(module)
         return module
@@ -182,27 +180,23 @@ def _check_operand_count(rule: Rule, count: int) -> None:
         raise VerifyError(f"takes {'at least ' if takes_more else ''}{needed} operands, not {count}")
 
 
-def _aliases(main: Operation) -> str:
-    """The arguments that are donated to results, as an HLO module's header lists them."""
+def _donations(main: Operation, entry: Computation) -> Iterator[Donation]:
     fields = Fields(main.attributes)
-    signature, entries = fields.get("function_type", Signature), []
-    for number, attributes in enumerate(fields.get("arg_attrs", list, [])):
-        if isinstance(attributes, dict) and "tf.aliasing_output" in attributes:
-            output = Fields(attributes).get("tf.aliasing_output", int)
-            donated = signature.inputs[number : number + 1]
-            if output < 0 or not donated or signature.outputs[output : output + 1] != donated:
-                raise VerifyError(f"argument {number} cannot share memory with result {output}")
-            entries.append(f"{{{output if len(signature.outputs) > 1 else ''}}}: ({number}, {{}}, may-alias)")
-    return f"{{ {', '.join(entries)} }}" if entries else ""
-
-
-def _donors(main: Operation) -> str:
-    """The arguments that are donated to no result in particular."""
-    arguments = enumerate(Fields(main.attributes).get("arg_attrs", list, []))
-    entries = [
-        f"({n}, {{}})" for n, each in arguments if isinstance(each, dict) and each.get("jax.buffer_donor")
-    ]
-    return f"{{ {', '.join(entries)} }}" if entries else ""
+    outputs = fields.get("function_type", Signature).outputs
+    first_leaves = list(accumulate((len(shape.leaves) for shape in outputs), initial=0))
+    leaf = 0
+    for parameter, marks in zip(entry.parameters, fields.get("arg_attrs", list, []), strict=False):
+        count = len(parameter.shape.leaves)
+        if isinstance(marks, dict) and "tf.aliasing_output" in marks:
+            output = Fields(marks).get("tf.aliasing_output", int)
+            if output not in range(len(outputs)):
+                raise VerifyError(
+                    f"argument {parameter.attrs.number} cannot share memory with result {output}"
+                )
+            yield from (Donation(leaf + n, first_leaves[output] + n) for n in range(count))
+        elif isinstance(marks, dict) and marks.get("jax.buffer_donor"):
+            yield from map(Donation, range(leaf, leaf + count))
+        leaf += count
 
 
 def _types(values: list[Instruction]) -> str:

@@ -172,6 +172,9 @@ class _Linker:
         match thunk:
             case SequentialThunk():
                 self._sequence(thunk)
+            case CopyThunk() if self._may_coincide(thunk):
+                with f.when(self.pointer(thunk.source).ne(self.pointer(thunk.destination))):
+                    self._copy(thunk)
             case CopyThunk():
                 self._copy(thunk)
             case WhileThunk():
@@ -191,6 +194,10 @@ class _Linker:
                 status = f.call(hook, S32, self.context, f.constant(S64, thunk.number), table)
                 with f.when(status.ne(Status.OK), is_rare=True):
                     f.ret(status)
+
+    def _may_coincide(self, copy: CopyThunk) -> bool:
+        is_across = (copy.source.space, copy.destination.space) == (Space.INPUT, Space.OUTPUT)
+        return is_across and (copy.source.number, copy.destination.number) in self.program.interface.aliases
 
     def _copy(self, copy: CopyThunk) -> None:
         byte_size = copy.source.byte_size

@@ -20,7 +20,9 @@ def digest_module(module: Module) -> bytes:
     So are the values of its weights, on which no code depends.
     """
     digest = hashlib.sha256(
-        ascii((module.header, sorted(module.fixed_parameters), len(module.weights))).encode()
+        ascii(
+            ((module.header, module.donations), sorted(module.fixed_parameters), len(module.weights))
+        ).encode()
     )
     callees: dict[Computation, int] = {}
     for computation in module.computations():

@@ -17,12 +17,13 @@ from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import AnyShape, Shape
 from fusel.hlo.text import lexical
 from fusel.hlo.text.attributes import Written, parse_attributes
+from fusel.hlo.text.donations import take_donations
 from fusel.hlo.text.lexical import CLOSERS, NAME, STRING, group_end, inside, skip, split_list
 from fusel.hlo.text.literals import parse_literal
 from fusel.hlo.text.metadata import MetadataReader
 from fusel.hlo.text.shapes import ARRAY_SHAPE, parse_shape
 from fusel.hlo.text.source import Span, suggestion
-from fusel.hlo.verifier import verify_instruction
+from fusel.hlo.verifier import verify_donations, verify_instruction
 
 _SPACE = re.compile(r"\s*+")
 _WORD = re.compile(r"[\w.\-%]*+")
@@ -126,7 +127,7 @@ class _Parser:
             entry = self.instructions("main")
             if self.peek():
                 raise self.expected("an instruction")
-            return Module(name or "main", entry, header)
+            return _module(name or "main", entry, header)
         marked = last = None
         while self.peek() or last is None:
             match = _COMPUTATION.match(self.text, self.position)
@@ -142,7 +143,7 @@ class _Parser:
             self.attributes()  # Only the execution thread is written here.
             self.position = self.metadata.read_tables(self.text, self.position)
         entry = marked or last
-        return Module(name or entry.name, entry, header)
+        return _module(name or entry.name, entry, header)
 
     def computation(self, name: str) -> Computation:
         if self.peek() != "(":
@@ -395,3 +396,9 @@ def _constant(text: str, shape: AnyShape, computation: Computation, name: str) -
     pairs = zip(items, shape.elements, strict=True)
     elements = [computation.add(_constant(item, element, computation, name)) for item, element in pairs]
     return Instruction(ops.TUPLE, shape, elements, name=name)
+
+
+def _module(name: str, entry: Computation, header: dict[str, str]) -> Module:
+    module = Module(name, entry, header, donations=take_donations(header, entry))
+    verify_donations(module)
+    return module

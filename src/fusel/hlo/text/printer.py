@@ -7,6 +7,7 @@ from fusel.hlo import ops
 from fusel.hlo.dtype import DTYPES_BY_TEXT, DType
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.text.attributes import print_attributes
+from fusel.hlo.text.donations import donation_attributes
 from fusel.hlo.text.literals import print_literal
 from fusel.hlo.text.metadata import print_metadata
 from fusel.hlo.text.shapes import print_shape
@@ -33,7 +34,8 @@ class _Names:
 
 
 def print_module(module: Module) -> str:
-    header = "".join(f", {name}={value}" for name, value in module.header.items())
+    attributes = donation_attributes(module) | module.header
+    header = "".join(f", {name}={value}" for name, value in attributes.items())
     sections = [f"HloModule {_Names().fresh(module.name)}{header}\n"]
     unique = _Names()
     callees: dict[Computation, str] = {}

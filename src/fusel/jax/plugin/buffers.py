@@ -20,7 +20,7 @@ from fusel.native.builder import Builder
 from fusel.native.types import POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
-from fusel.runtime.lowlevel.foreign import WORD_BYTES, NdArray, Record, c_int, drop, null
+from fusel.runtime.lowlevel.foreign import WORD_BYTES, WRITEABLE, NdArray, Record, c_int, drop, null
 
 NEW_BUFFER = "new_buffer"  # buffer *(array, type code): takes a new reference to the array. Needs the GIL.
 DELETE_BUFFER = "delete_buffer"  # void (buffer)
@@ -133,6 +133,7 @@ def _write_new_buffer(f: Builder) -> None:
     rank, dims = array.read(NdArray.RANK, S32).to(S64), array.follow(NdArray.DIMS)
     buffer = Record(f, f.call("PyMem_RawMalloc", POINTER, (rank + int(Buffer.DIMS)) * WORD_BYTES))
     f.call("Py_IncRef", None, array.base)
+    f.store(array.read(NdArray.FLAGS, S32) & ~WRITEABLE, array.address(NdArray.FLAGS))
     buffer[Buffer.ARRAY] = array.base
     buffer[Buffer.IS_DELETED] = 0
     buffer[Buffer.DATA] = array[NdArray.DATA]

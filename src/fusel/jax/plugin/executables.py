@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from fusel.compiler.driver import compile_text
+from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Module
@@ -16,6 +17,7 @@ from fusel.hlo.shape import Shape
 from fusel.jax import private
 from fusel.jax.plugin.handles import EXECUTABLE, Field, Handle, int64s
 from fusel.jax.plugin.protocol import ELEMENT_TYPES, MEMORY_KIND, ONLY_DEVICE_ZERO, REPLICATED
+from fusel.runtime.executable import Executable
 from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
@@ -45,7 +47,7 @@ def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Devi
 
     program = compile_text(source.text, parse, callbacks=callbacks, fixed_parameters=source.closed_over)
     image, memory = program.executable.image, program.memory
-    assert isinstance(image, Image)
+    assert isinstance(image, Image) and isinstance(program.executable, Executable | BoundOnCall)
     parameters = [leaf for shape in image.interface.parameters for leaf in shape.leaves]
     results = image.interface.result.leaves
     code_bytes, scratch_bytes = len(image.object_code), memory.arena_bytes + memory.per_thread_bytes
@@ -53,7 +55,7 @@ def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Devi
     handle = Handle(EXECUTABLE)
     return handle.fill(
         owner=id(handle),
-        call=handle.reference(program.executable.call),
+        call=handle.reference(program.executable.call_donating),
         stand_ins=[id(_TOKEN) if shape.dtype is DType.TOKEN else 0 for shape in parameters],
         donated=source.donated,
         placeholders=handle.reference(tuple(map(_placeholder, results))),

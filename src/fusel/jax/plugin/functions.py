@@ -22,7 +22,16 @@ from fusel.native.target import Target
 from fusel.native.types import BOOL, POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
-from fusel.runtime.lowlevel.foreign import TYPE_WORD, WORD_BYTES, Record, drop, null, tuple_items
+from fusel.runtime.lowlevel.foreign import (
+    TYPE_WORD,
+    WORD_BYTES,
+    WRITEABLE,
+    NdArray,
+    Record,
+    drop,
+    null,
+    tuple_items,
+)
 
 UNIMPLEMENTED = "unimplemented"  # Stands in for every function that `protocol` does not name.
 
@@ -95,6 +104,7 @@ def _write_execute(f: Builder, arguments: Record) -> None:
     """The program is called as the builtin that it is for Python, so no Python code runs."""
     executable = arguments.follow(SUBJECT)
     arrays = _gather_arrays(f, executable, arguments)
+    _give_up_donated(f, executable, arguments, arrays)
     returned = f.call("PyObject_CallObject", POINTER, executable.pointer(EXECUTABLE["call"]), arrays)
     drop(f, arrays)
     placeholders, is_interrupted = executable.pointer(EXECUTABLE["placeholders"]), returned.eq(0)
@@ -114,8 +124,6 @@ def _write_execute(f: Builder, arguments: Record) -> None:
         with f.when(is_interrupted, is_rare=True):
             f.call(DELETE_BUFFER, None, buffer)
     drop(f, returned)
-    with f.when(~is_interrupted):
-        _delete_donated(f, executable, arguments)
     with f.when(arguments[_Execute.DONE_EVENTS].ne(0)):
         arguments.follow(_Execute.DONE_EVENTS)[0] = process_pointer(f, "client")
 
@@ -139,11 +147,17 @@ def _gather_arrays(f: Builder, executable: Record, arguments: Record) -> Value:
     return arrays
 
 
-def _delete_donated(f: Builder, executable: Record, arguments: Record) -> None:
+def _give_up_donated(f: Builder, executable: Record, arguments: Record, arrays: Value) -> None:
+    """An array becomes writeable if the call's is then the only reference to it, and its memory is ours."""
     donated, options = executable.inner(EXECUTABLE["donated"]), arguments.follow(_Execute.OPTIONS)
     with f.loop(0, donated[1]) as position:
         number, is_kept = donated.follow(0)[position], f.variable(f.constant(BOOL, False))
         with f.loop(0, options[_Options.NOT_DONATED_COUNT]) as other:
             is_kept.set(is_kept.get() | options.follow(_Options.NOT_DONATED)[other].eq(number))
         with f.when(~is_kept.get()):
-            f.call(DELETE_BUFFER, None, arguments.follow(_Execute.INPUTS).follow(0).pointer(number))
+            buffer = arguments.follow(_Execute.INPUTS).follow(0).follow(number)
+            f.call(DELETE_BUFFER, None, buffer.base)
+            array = tuple_items(f, arrays).follow(number)
+            is_ours = f.call("PyCapsule_IsValid", S32, array.pointer(NdArray.BASE), null(f)).ne(0)
+            with f.when(is_ours & array[0].eq(1)):
+                f.store(array.read(NdArray.FLAGS, S32) | WRITEABLE, array.address(NdArray.FLAGS))

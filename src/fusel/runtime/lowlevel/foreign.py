@@ -27,6 +27,7 @@ class NdArray(IntEnum):
     DATA = 2
     RANK = 3
     DIMS = 4
+    BASE = 6
     DTYPE = 7
     FLAGS = 8
 

@@ -58,9 +58,11 @@ class NativeRuntime:
         launch = ctypes.CFUNCTYPE(_INTEGER, _POINTER, _POINTER, _POINTER, _INTEGER, _POINTER, _INTEGER)
         self.timed_parallel_for = launch(self._library.address(TIMED_PARALLEL_FOR))
 
-    def make_builtin(self, interface: Interface, binding: Binding) -> Callable[..., Any]:
+    def make_builtin(
+        self, interface: Interface, binding: Binding, is_donating: bool = False
+    ) -> Callable[..., Any]:
         """A function that runs the program; it keeps alive all that it needs."""
-        description = describe_call(interface, binding)
+        description = describe_call(interface, binding, is_donating)
         builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), description, None)
         return builtin
 

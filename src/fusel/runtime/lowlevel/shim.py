@@ -5,7 +5,9 @@ without the GIL. Whatever else it is given goes to a Python function, which conv
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -18,14 +20,17 @@ from fusel.native.builder import Builder
 from fusel.native.float_mode import set_standard_mode
 from fusel.native.types import BOOL, POINTER, S32, S64
 from fusel.native.unit import Unit
+from fusel.native.value import Value
 from fusel.runtime.image import Interface
 from fusel.runtime.lowlevel.foreign import (
     ALIGNED,
     C_CONTIGUOUS,
     TYPE_WORD,
     WORD_BYTES,
+    WRITEABLE,
     NdArray,
     Record,
+    c_int,
     call_python,
     drop,
     null,
@@ -44,6 +49,7 @@ _HOST_CALL = "fusel_host_call"
 _ARE_PLAIN = "fusel_are_plain"
 _MAKE_RESULT = "fusel_make_result"
 _RUN = "fusel_run"
+_GET_HANDLER = sys.modules["_signal"].getsignal  # Unlike `signal.getsignal`, it runs no Python code.
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class _Table(IntEnum):
     NODE_COUNT = 11
     NODES = 12
     MAY_RUN_LONG = 13
+    IS_DONATING = 14
 
 
 class _Node(IntEnum):
@@ -84,17 +91,19 @@ class _Node(IntEnum):
     BYTE_SIZE = 2
     PARENT = 3  # The number of the tuple that holds it,
     POSITION = 4  # and its place there.
-    DIMS = 5  # `LENGTH` words of them, for an array.
+    DONOR = 5  # The input that it is written over if that is writeable, or -1.
+    DIMS = 6  # `LENGTH` words of them, for an array.
 
 
-def describe_call(interface: Interface, binding: Binding) -> tuple[object, ...]:
+def describe_call(interface: Interface, binding: Binding, is_donating: bool) -> tuple[object, ...]:
     """The table of a program, followed by all that the table points to."""
     parameters = [shape for shape in interface.parameters if isinstance(shape, Shape)]
     is_flat = len(parameters) == len(interface.parameters)
-    node_count, nodes = _encode([interface.result])
+    donors = {output: donor for donor, output in interface.aliases if is_donating}
+    node_count, nodes = _encode([interface.result], donors)
     lists = {
         _Table.LAPACK: binding.lapack,
-        _Table.PARAMETERS: _encode(parameters)[1],
+        _Table.PARAMETERS: _encode(parameters, {})[1],
         _Table.CONSTANTS: np.array([constant.ctypes.data for constant in interface.constants], np.int64),
         _Table.NODES: nodes,
     }
@@ -109,20 +118,23 @@ def describe_call(interface: Interface, binding: Binding) -> tuple[object, ...]:
         _Table.CONSTANT_COUNT: len(interface.constants),
         _Table.NODE_COUNT: node_count,
         _Table.MAY_RUN_LONG: interface.may_run_long,
+        _Table.IS_DONATING: is_donating,
     }
     return np.array([words[field] for field in _Table], np.int64), lists, interface, binding
 
 
-def _encode(shapes: Sequence[AnyShape]) -> tuple[int, Array]:
+def _encode(shapes: Sequence[AnyShape], donors: Mapping[int, int]) -> tuple[int, Array]:
     words: list[int] = []
-    count = 0
+    count = leaf_count = 0
     pending = [(shape, 0, 0) for shape in reversed(shapes)]
     while pending:
         shape, parent, position = pending.pop()
         if isinstance(shape, Shape):
-            words += id(shape.dtype.numpy), shape.rank, shape.byte_size, parent, position, *shape.dims
+            words += id(shape.dtype.numpy), shape.rank, shape.byte_size, parent, position
+            words += donors.get(leaf_count, -1), *shape.dims
+            leaf_count += 1
         else:
-            words += 0, len(shape.elements), 0, parent, position
+            words += 0, len(shape.elements), 0, parent, position, -1
             pending += reversed([(element, count, n) for n, element in enumerate(shape.elements)])
         count += 1
     return count, np.array(words, np.int64)
@@ -142,7 +154,7 @@ class MethodDefinition(ctypes.Structure):
 
 def write_shim(unit: Unit) -> None:
     _write_are_plain(unit.define(_ARE_PLAIN, [POINTER, POINTER, S64], BOOL))
-    _write_make_result(unit.define(_MAKE_RESULT, [POINTER, POINTER, POINTER], POINTER))
+    _write_make_result(unit.define(_MAKE_RESULT, [POINTER] * 4, POINTER))
     _write_host_call(unit.define(_HOST_CALL, [POINTER, S32, POINTER], S32))
     _write_run(unit.define(_RUN, [POINTER, POINTER, POINTER, POINTER], BOOL))
     _write_shim(unit.define(SHIM, [POINTER, POINTER, S64, POINTER], POINTER, is_exported=True))
@@ -171,7 +183,9 @@ def _write_shim(f: Builder) -> None:
         with f.loop(0, input_count) as number:
             inputs[number] = Record(f, arguments.get()).follow(number).pointer(NdArray.DATA)
         f.copy(inputs.address(input_count), table.pointer(_Table.CONSTANTS), constant_count * WORD_BYTES)
-        made = f.call(_MAKE_RESULT, POINTER, table.base, outputs.base, outputs.address(node_count))
+        made = f.call(
+            _MAKE_RESULT, POINTER, table.base, outputs.base, outputs.address(node_count), arguments.get()
+        )
         result.set(made)
         with f.when(made.ne(0)), f.when(~f.call(_RUN, BOOL, table.base, inputs.base, outputs.base, scratch)):
             drop(f, made)
@@ -215,11 +229,7 @@ def _write_make_result(f: Builder) -> None:
                 objects[number] = f.call("PyTuple_New", POINTER, length)
                 cursor.set(dims.base)
             else:
-                array_type = pointer_to(f, id(np.ndarray))
-                array = f.call(
-                    NEW_ARRAY, POINTER, array_type, dtype, length, dims.base, node[_Node.BYTE_SIZE]
-                )
-                objects[number] = array
+                objects[number] = array = _result_array(f, node, Record(f, f.parameters[3]))
                 cursor.set(dims.address(length))
                 with f.when(array.ne(0)):
                     f.store(Record(f, array).pointer(NdArray.DATA), output.get())
@@ -231,6 +241,29 @@ def _write_make_result(f: Builder) -> None:
         with f.when(number > 0):
             tuple_items(f, objects.pointer(node[_Node.PARENT]))[node[_Node.POSITION]] = made
     f.ret(objects.pointer(0))
+
+
+def _result_array(f: Builder, node: Record, arguments: Record) -> Value:
+    array = f.variable(null(f))
+    with f.when(node[_Node.DONOR] >= 0):
+        donor = arguments.follow(node[_Node.DONOR])
+        with f.when((donor.read(NdArray.FLAGS, S32) & WRITEABLE).ne(0)):
+            f.call("Py_IncRef", None, donor.base)
+            array.set(donor.base)
+    with f.when(array.get().eq(0)):
+        form = node.pointer(_Node.DTYPE), node[_Node.LENGTH], node.address(_Node.DIMS), node[_Node.BYTE_SIZE]
+        array.set(f.call(NEW_ARRAY, POINTER, pointer_to(f, id(np.ndarray)), *form))
+    return array.get()
+
+
+def _may_cancel(f: Builder, table: Record) -> Value:
+    """A run that writes over its arguments cannot start again, so it stops only for a handler that raises."""
+    may_cancel = f.variable(table[_Table.MAY_RUN_LONG].ne(0))
+    with f.when(may_cancel.get() & table[_Table.IS_DONATING].ne(0)):
+        handler = call_python(f, pointer_to(f, id(_GET_HANDLER)), c_int(f, signal.SIGINT))
+        may_cancel.set(handler.eq(pointer_to(f, id(signal.default_int_handler))))
+        drop(f, handler)
+    return may_cancel.get()
 
 
 def _write_run(f: Builder) -> None:
@@ -249,7 +282,7 @@ def _write_run(f: Builder) -> None:
     context[Context.HOST_CALL] = f.symbol(f"@{_HOST_CALL}")
     context[Context.LARGE_STACK] = f.symbol(f"@{ON_LARGE_STACK}")
     with f.forever():
-        with f.when(table[_Table.MAY_RUN_LONG].ne(0)), f.when(f.call(WATCH, S32).ne(0), is_rare=True):
+        with f.when(_may_cancel(f, table)), f.when(f.call(WATCH, S32).ne(0), is_rare=True):
             f.call(UNWATCH, None)
             f.ret(False)
         with without_gil(f):
