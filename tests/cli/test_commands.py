@@ -171,3 +171,27 @@ def test_running_hlo_does_not_import_jax():
 def test_random_arguments_that_cannot_fit_are_refused_with_their_size():
     result = fusel("run -", "x = f32[1000000,1000000] parameter(0)")
     assert "cannot allocate 4000000000000 bytes" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run m.hlo -o ./m.hlo",
+        "run m.hlo -i x.npy -i y.npy -o y.npy",
+        "run m.hlo --trace link.h",
+        "run m.hlo -o same --trace same",
+        "explain m.hlo -o m.hlo",
+        "export m.hlo -o . --name link",
+        "cluster model -o model/saved_model.pb",
+        "run model -o model/variables/variables.index",
+    ],
+)
+def test_an_output_never_replaces_an_input(folder, line):
+    (folder / "link.h").symlink_to("m.hlo")
+    (folder / "model/variables").mkdir(parents=True)
+    for name in ("saved_model.pb", "variables/variables.index"):
+        (folder / "model" / name).write_text("precious")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    done = fusel(line)
+    assert (done.exit_code, "choose another name" in done.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before

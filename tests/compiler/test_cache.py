@@ -276,3 +276,12 @@ def test_a_second_process_compiles_nothing_not_even_the_runtime():
         print(fusel.compile({adding(5)!r})(np.float32([1, 2])))"""
     for turn in ("first", "second"):
         assert subprocess.check_output([sys.executable, "-c", code, turn], text=True) == "[6. 2.]\n"
+
+
+def test_the_runtime_of_another_python_is_not_reused(monkeypatch):
+    """It knows where a tuple keeps its items."""
+    assert cache.cached_object("runtime", host_cpu(), lambda: b"ours") == b"ours"
+    assert cache.cached_object("runtime", host_cpu(), lambda: b"again") == b"ours"
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.implementation, "cache_tag", "cpython-399")
+        assert cache.cached_object("runtime", host_cpu(), lambda: b"theirs") == b"theirs"

@@ -2,6 +2,7 @@
 
 import _thread
 import queue
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from support.groups import all_reduce, looping, module, recv, send
 
 import fusel
 from fusel.errors import ExecutionError
+from fusel.runtime import task_queue
 
 HOST = ", is_host_transfer=true"
 INFEED = "fed = (f32[2], token[]) infeed(t)\nfed_value = f32[2] get-tuple-element(fed), index=0"
@@ -130,6 +132,16 @@ def test_replicas_that_take_different_branches_do_not_hang():
     with pytest.raises(ExecutionError, match=r"device 0 waits at a_sum .*\n  device 1 waits at b_sum"):
         group.run([[True], [False]])
     assert group.run([[False], [False]])[0].tolist() == [2, 4]
+
+
+def test_a_failed_group_sends_its_threads_home(monkeypatch):
+    monkeypatch.setattr(task_queue, "_LINGER_SECONDS", 1000)
+    group, before = fusel.ModuleGroup([module(INFEED)], replicas=3), set(threading.enumerate())
+    with pytest.raises(ExecutionError):
+        group.run(from_host=lambda *_: 1 / 0)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def test_one_devices_failure_releases_the_others_with_its_cause():

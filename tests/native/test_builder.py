@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.native import compile_function
@@ -61,3 +63,21 @@ def test_transpose_exchanges_rows_and_lanes(element, dtype, side):
     out = np.zeros_like(x)
     compile_function(write, 2)(x, out)
     assert np.array_equal(out, x.T)
+
+
+@pytest.mark.parametrize("lacks", ["", "+avx512vbmi"])
+@pytest.mark.parametrize(("count", "length"), [(64, 64), (48, 64), (64, 40), (128, 128)])
+def test_bytes_that_repeat_across_a_wide_vector_are_shuffled(count, length, lacks):
+    """LLVM does not finish these for AVX-512, if it is given them as they are."""
+    masks = [[min(n, 47) for n in range(length)], [n // 3 + count - 5 for n in range(length)]]
+
+    def write(f, x, out):
+        halves = [f.load(U8.vector(count), x, start) + 1 for start in (0, count)]
+        for row, mask in enumerate(masks):
+            f.store(f.shuffle(*halves, mask), out, row * length)
+            f.store(f.shuffle(*(half > 40 for half in halves), mask).to(U8), out, (row + 2) * length)
+
+    target = replace(host_target(), features=host_target().features.replace(f"{lacks},", ","))
+    x, out = np.arange(2 * count, dtype=np.uint8), np.zeros((2, 2, length), np.uint8)
+    compile_function(write, 2, target if lacks else None)(x, out)
+    assert out.tolist() == [(x + 1)[masks].tolist(), (x + 1 > 40)[masks].tolist()]

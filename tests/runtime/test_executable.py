@@ -219,11 +219,11 @@ def test_the_thread_setting_is_only_a_default(add, monkeypatch):
 def test_a_child_can_compile_though_another_thread_was_freeing_code_at_the_fork():
     code = """if True:
         import os, signal, threading, fusel
-        from llvmlite.binding import ffi
+        from fusel.native.turns import LLVM_LOCK
         fusel.compile("x = f32[] parameter(0)")
         is_inside, is_forking = threading.Event(), threading.Event()
         def stay_in_llvm():
-            with ffi.lib._lock:
+            with LLVM_LOCK:
                 is_inside.set()
                 is_forking.wait()
         os.register_at_fork(before=is_forking.set)

@@ -135,6 +135,8 @@ def test_s7_a_wait_covers_only_what_was_queued_so_far(executor, stream):
     stream.synchronize()
     late.open()
     assert seen == ["other", "waiter"]
+    with pytest.raises(ExecutionError):
+        other.synchronize()
     with pytest.raises(ArgumentError, match="itself"):
         stream.wait_for(stream)
 
@@ -414,9 +416,59 @@ def test_the_worker_of_an_idle_stream_ends_and_comes_back(stream, monkeypatch):
         assert not worker.is_alive()
 
 
-def test_streams_survive_a_fork_and_an_exit_with_work_pending():
+@pytest.mark.parametrize("see", [None, "ok", "error", "event", "synchronize", "waiter"])
+def test_closing_raises_a_failure_only_if_nobody_has_seen_it(see):
+    executor = Executor("host")
+    stream, waiter, event = executor.create_stream(), executor.create_stream(), executor.create_event()
+    waiter.wait_for(stream.call(lambda: 1 // 0).record(event)).queue.mark().wait()
+    if see in ("synchronize", "waiter"):
+        with pytest.raises(ExecutionError):
+            (waiter if see == "waiter" else stream).synchronize()
+    elif see:
+        event.poll() if see == "event" else getattr(stream, see)
+    else:
+        with pytest.raises(ExecutionError, match="ZeroDivisionError") as caught:
+            executor.close()
+        assert not hasattr(caught.value, "__notes__")
+    executor.close()
+
+
+def test_a_failure_at_close_never_hides_another_error():
+    with pytest.raises(KeyError) as caught, Executor("host") as executor:
+        stream = executor.create_stream().call(lambda: 1 // 0)
+        raise KeyError(stream)
+    assert "ZeroDivisionError" in caught.value.__notes__[0]
+
+
+def test_a_returned_stream_fails_silently_but_not_one_that_waited_for_it():
+    with Executor("host") as executor:
+        stream = executor.create_stream()
+        with stream.substream() as helper:
+            helper.call(lambda: 1 // 0)
+    with pytest.raises(ExecutionError, match="ZeroDivisionError"), Executor("host") as executor:
+        stream = executor.create_stream()
+        with stream.substream() as helper:
+            stream.wait_for(helper.call(lambda: 1 // 0))
+
+
+def test_an_executor_raises_the_failure_of_a_stream_that_was_dropped():
+    with pytest.raises(ExecutionError, match="no dnn library"), Executor("host") as executor:
+        executor.create_stream().call_library("dnn", "convolve")
+
+
+def test_exit_finishes_queued_work_and_prints_an_unseen_failure():
     printed = run_python("""
-        import json, os, threading
+        import atexit, sys, threading, fusel
+        sys.stderr, executor, is_exiting = sys.stdout, fusel.runtime.Executor("host"), threading.Event()
+        atexit.register(is_exiting.set)
+        executor.create_stream().call(is_exiting.wait).call(print, "written").call(int, "one")
+    """)
+    assert printed.startswith("written\nfusel: a stream failed, and was neither synchronised nor closed")
+
+
+def test_streams_survive_a_fork_and_an_exit_by_ctrl_c_with_work_pending():
+    printed = run_python("""
+        import json, os, sys, threading
         import numpy as np
         import fusel
         from fusel.runtime.executable import Executable
@@ -433,5 +485,6 @@ def test_streams_survive_a_fork_and_an_exit_with_work_pending():
             with executor.pool.borrow() as stream:
                 stream.wait_for(idle.call(int)).synchronize()
             print(json.dumps([idle.ok, str(blocked.error)]))
+        sys.last_value = KeyboardInterrupt()  # As Python sets it, without the traceback and the signal.
     """)
     assert json.loads(printed) == [True, "the process forked while the stream had unfinished work"]

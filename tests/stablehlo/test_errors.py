@@ -22,6 +22,7 @@ def test_an_error_points_at_its_cause():
     ("body", "kind", "cause"),
     [
         ("%r = stablehlo.add %v, %w : $v", ParseError, "3:24: error: '%w' is not defined"),
+        ("%r = stablehlo.abs %v {backend_config = {a = 1)} : $v", ParseError, "expected '}', found '\\)'"),
         ("%v = stablehlo.abs %v : $v", ParseError, "'%v' is defined twice"),
         ("%r:2 = stablehlo.abs %v : $v", ParseError, "2 results are named"),
         ("%r = stablehlo.add %v, %x : $v", VerifyError, r"the operands are \(f32\[3\], f32\[2,3\]\)"),

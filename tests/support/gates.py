@@ -27,5 +27,6 @@ class Gate:
 
 
 def fail(stream):
-    """Fail a stream at once, by asking for a library that the host lacks."""
-    return stream.call_library("dnn", "convolve")
+    """Fail a stream at once, by asking for a library that the host lacks. The failure counts as seen."""
+    assert not stream.call_library("dnn", "convolve").ok
+    return stream

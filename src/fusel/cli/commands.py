@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fusel.backends.table import BACKENDS
+from fusel.cli.outputs import require_apart
 from fusel.errors import ArgumentError, ExecutionError, FuselError
 from fusel.hlo.text.source import printable
 
@@ -139,6 +140,7 @@ def run(
     fetches: tuple[str, ...],
 ) -> None:
     """Compile a program or a model and run it. Several files are a group, with one device for each."""
+    require_apart([*files, *input_paths], [output, trace])
     if any(map(_is_model, files)):
         from fusel.cli.models import run_model
 
@@ -295,6 +297,7 @@ def cluster(
     """Show a TensorFlow model's clusters, and why each other node stayed out."""
     from fusel.cli.models import cluster_model
 
+    require_apart([model], [output])
     cluster_model(model, signature, fetches, as_json, output)
 
 
@@ -316,6 +319,7 @@ def explain(
     """Write one page that shows what the compiler did with a program, a group or a TensorFlow model."""
     from fusel.cli import pages
 
+    require_apart(files, [output])
     if any(map(_is_model, files)):
         if len(files) > 1 or replicas or shapes:
             raise ArgumentError("a model is explained alone, with --signature or --fetch")
@@ -347,6 +351,9 @@ def export(
     """Compile a program to NAME.h and NAME.o, for C."""
     from fusel.compiler.export import export_module
 
+    require_apart(
+        [file], [os.path.join(directory, form.format(name)) for form in ("{}.h", "{}.o", "lib{}.so")]
+    )
     done = export_module(_read(file, shapes), directory, name, triple=target, cpu=cpu, threads=threads)
     for path in filter(None, (done.header, done.object, done.shared_library)):
         click.echo(printable(f"wrote {path}"))

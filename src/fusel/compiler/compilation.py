@@ -10,6 +10,7 @@ from fusel.compiler.progress import show_progress
 from fusel.compiler.weights import Prologue, Unbound, lift_weights
 from fusel.hlo.module import Module
 from fusel.loops.machine import Machine
+from fusel.native.float_mode import standard_mode
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.pipeline import Pipeline
 from fusel.passes.prologue import Split, split_prologue
@@ -56,10 +57,12 @@ class Compilation:
             return None
         return Prologue(Compilation(split.module, host, verify=self._verify).image(), split.reads)
 
+    @standard_mode()
     def _run(self, passes: Pipeline, module: Module) -> None:
         passes.run(module, verify=self._verify)
 
     @cached_property
+    @standard_mode()
     def assignment(self) -> Assignment:
         return assign_buffers(Schedule(self.optimized.entry, self.catalog, donations=self.source.donations))
 
@@ -67,6 +70,7 @@ class Compilation:
     def thunks(self) -> ThunkProgram:
         return emit_thunks(self.assignment, self.source.entry)
 
+    @standard_mode()
     def code(self, *, is_stepped: bool = False) -> Code:
         return self.generator.emit(self.thunks, self.catalog, is_stepped)
 

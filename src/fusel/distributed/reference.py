@@ -21,10 +21,12 @@ from fusel.hlo.interpreter import Interpreter
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.definition import Value
 from fusel.hlo.shape import AnyShape
+from fusel.native.float_mode import standard_mode
 
 Turns = Generator[Instruction, None, Any]  # Yields what it waits at, and returns a value.
 
 
+@standard_mode()
 def evaluate_group(plan: GroupPlan, arguments: object) -> list[Value]:
     reference, results = _Reference(plan), {}
     running = {}

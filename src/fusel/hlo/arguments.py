@@ -10,6 +10,7 @@ from fusel.hlo.dtype import Array, DType, integer_limits
 from fusel.hlo.ops.definition import Value, flatten
 from fusel.hlo.ops.numerics import convert
 from fusel.hlo.shape import AnyShape, Shape
+from fusel.native.float_mode import standard_mode
 
 __all__ = ["check_arguments", "flatten", "nest"]
 
@@ -84,7 +85,7 @@ def _as_array(shape: Shape, argument: object) -> Array | None:
     if (isinstance(argument, float) and dtype.is_float) or (
         isinstance(argument, float | complex) and dtype.is_complex
     ):
-        with np.errstate(all="ignore"):
+        with standard_mode(), np.errstate(all="ignore"):
             return convert(argument, dtype)
     return None
 

@@ -15,6 +15,7 @@ from fusel.hlo.arguments import check_arguments, flatten, nest
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Computation, Instruction, Module, post_order
 from fusel.hlo.ops.definition import Value
+from fusel.native.float_mode import standard_mode
 
 # On scalars, these do the same to whole arrays as to each element.
 _SHAPE_AGNOSTIC = (
@@ -33,6 +34,7 @@ Step = tuple[Callable[..., Value], Instruction, list[int], list[int]]
 _SMALL_BYTES = 1024  # Letting go of such a value early costs more time than its memory is worth.
 
 
+@standard_mode()
 def evaluate(module: Module, *arguments: object) -> Value:
     """Run `module`. The result is nested as the root is, and shares memory with nothing."""
     shapes = [parameter.shape for parameter in module.entry.parameters]

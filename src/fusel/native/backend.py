@@ -1,30 +1,25 @@
 """Turns LLVM text into a relocatable object, and links objects into this process."""
 
-import itertools
-import os
-from collections.abc import Iterable, Mapping
-from functools import cache
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from fusel.errors import ExecutionError
 from fusel.native.target import Target
+from fusel.native.turns import LLVM_LOCK, run_aside, run_when_free
 
-# A child forked while another thread is inside LLVM would inherit its locks held. This is llvmlite's
-# own lock, since that is also taken wherever one of its objects happens to be freed.
-_LOCK = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
-_LIBRARY_NUMBERS = itertools.count()
+_LIBRARIES_PER_LINKER = 32
 
 
 def emit_object(text: str, target: Target) -> bytes:
-    with _LOCK:
-        return bytes(_machine(target).emit_object(_optimize(text, target)))
+    return bytes(run_aside(partial(_emit, text, target, llvm.TargetMachine.emit_object)))
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    with _LOCK:
-        return str(_machine(target).emit_assembly(_optimize(text, target)))
+    return str(run_aside(partial(_emit, text, target, llvm.TargetMachine.emit_assembly)))
 
 
 class Library:
@@ -33,31 +28,84 @@ class Library:
     def __init__(
         self, object_code: bytes, exports: Iterable[str], imports: Mapping[int, str] | None = None
     ) -> None:
-        with _LOCK:
-            builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-            for address, name in (imports or {}).items():
-                builder.import_symbol(name, address)
-            for name in exports:
-                builder.export_symbol(name)
-            self._tracker = builder.link(_linker(), f"fusel{next(_LIBRARY_NUMBERS)}")
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        for address, name in (imports or {}).items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        with LLVM_LOCK:
+            linker = _Linker.with_room()
+            self._tracker = linker.link(builder)
+            weakref.finalize(self, run_when_free, partial(linker.unlink, self._tracker)).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
 
 
-def _optimize(text: str, target: Target) -> Any:
-    """Only tidy up: vectorising, unrolling, hoisting and numbering are done by the time the text exists."""
+class _Linker:
+    """LLVM's keeps some kilobytes for each library that it ever linked, so it is given only a few."""
+
+    _newest: "_Linker | None" = None
+
+    def __init__(self) -> None:
+        _initialize()
+        # The other kind maps code and constants apart, and aborts if large arrays leave 2 GB between them.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        self._linked = self._alive = 0
+
+    @classmethod
+    def with_room(cls) -> "_Linker":
+        if cls._newest is None or cls._newest._linked == _LIBRARIES_PER_LINKER:
+            cls._newest = cls()
+        return cls._newest
+
+    def link(self, builder: Any) -> Any:
+        self._linked += 1
+        try:
+            tracker = builder.link(self._jit, f"fusel{self._linked}")
+        except RuntimeError as error:
+            raise ExecutionError(
+                "cannot load machine code: the process is out of memory or address space, "
+                f"or may not make memory executable ({str(error)[:200].strip()})"
+            ) from None
+        self._alive += 1
+        return tracker
+
+    def unlink(self, tracker: Any) -> None:
+        tracker.close()
+        self._alive -= 1
+        if not self._alive and self._linked == _LIBRARIES_PER_LINKER:
+            self._jit.close()
+
+
+def _emit(text: str, target: Target, emit: Callable[[Any, Any], object]) -> Any:
     machine = _machine(target)
-    module = llvm.parse_assembly(text)
-    module.data_layout = str(machine.target_data)
+    # A context keeps every constant that it has seen, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        _optimize(module, machine)
+        return emit(machine, module)
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    with machine.target_data as layout:
+        module.data_layout = str(layout)
     module.verify()
+    # A pass builder that is reused gets slower with each run.
+    with (
+        llvm.create_pipeline_tuning_options(2) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+    ):
+        _tidying_passes().run(module, builder)
+
+
+@cache
+def _tidying_passes() -> Any:
+    """Vectorising, unrolling, hoisting and numbering are done by the time the text exists."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
     passes.add_simplify_cfg_pass()
-    # A pass builder that is reused gets slower with each run.
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-    return module
+    return passes
 
 
 @cache
@@ -66,13 +114,6 @@ def _machine(target: Target) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
-
-
-@cache
-def _linker() -> Any:
-    _initialize()
-    # The other linker maps code and constants apart, and aborts if large arrays leave 2 GB between them.
-    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @cache

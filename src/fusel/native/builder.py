@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusel.native.function import Function
-from fusel.native.types import BOOL, POINTER, S32, S64, U8, Kind, Type, machine_type
+from fusel.native.types import BOOL, POINTER, S16, S32, S64, U8, Kind, Type, machine_type
 from fusel.native.value import Operand, Value
 
 
@@ -111,8 +111,30 @@ class Builder(Function):
         if x.type.lanes == 1:
             return self.pack([x if y is None or lane == 0 else y for lane in lanes])
         other = self.poison(x.type) if y is None else y
+        if self.unit.target.has("avx512bw") and _scatters_bytes(x.type, lanes):
+            return self._shuffle_bytes(x, other, lanes)
         mask = self.constant(S32.vector(len(lanes)), lanes)
         return self.pure(x.type.vector(len(lanes)), f"shufflevector {x}, {other}, {mask}", x, other)
+
+    def _shuffle_bytes(self, x: Value, y: Value, lanes: Sequence[int]) -> Value:
+        """LLVM 22 can split such a shuffle into two, one of which leads back to it, for ever."""
+        count, type = x.type.lanes, x.type.vector(len(lanes))
+        if not (self.unit.target.has("avx512vbmi") and type.bits == 8 and max(count, len(lanes)) <= 64):
+            return self.shuffle(x.to(S16), y.to(S16), lanes).to(type.scalar)
+        x, y = (self._resize(operand, 64) for operand in (x, y))
+        picks = [lane if lane < count else lane - count + 64 for lane in lanes] + [0] * (64 - len(lanes))
+        picked = self.pure_call(
+            "llvm.x86.avx512.vpermi2var.qi.512", x.type, x, self.constant(x.type, picks), y
+        )
+        return self._resize(picked, len(lanes))
+
+    def _resize(self, vector: Value, lanes: int) -> Value:
+        """The first lanes, followed by poison if there are too few."""
+        if vector.type.lanes == lanes:
+            return vector
+        picks = ", ".join(f"i32 {n if n < vector.type.lanes else 'poison'}" for n in range(lanes))
+        text = f"shufflevector {vector}, {self.poison(vector.type)}, {S32.vector(lanes).text} <{picks}>"
+        return self.pure(vector.type.vector(lanes), text, vector)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a square of vectors whose side is a power of two.
@@ -191,3 +213,15 @@ class Builder(Function):
             self.unit.declare(callee, [argument.type for argument in arguments], result)
         ref = f"@{callee}" if isinstance(callee, str) else callee.ref
         return f"call {result.text if result else 'void'} {ref}({', '.join(map(str, arguments))})"
+
+
+def _scatters_bytes(type: Type, lanes: Sequence[int]) -> bool:
+    """Whether a shuffle of more than 32 bytes moves some between groups of 16, other than as whole groups."""
+    if type.bits > 8 or max(type.lanes, len(lanes)) <= 32:
+        return False
+    sources = [lane % type.lanes for lane in lanes]
+    stays = all(source // 16 == n // 16 for n, source in enumerate(sources))
+    is_whole = all(
+        lane == lanes[n - n % 16] + n % 16 and sources[n] % 16 == n % 16 for n, lane in enumerate(lanes)
+    )
+    return not (stays or is_whole)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from fusel.native.turns import LLVM_LOCK
+
 ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}  # By their other spellings.
 
 
@@ -44,5 +46,6 @@ def describe_target(triple: str, cpu: str, features: str) -> Target:
 def host_target() -> Target:
     from llvmlite import binding as llvm
 
-    features = llvm.get_host_cpu_features().flatten()
-    return describe_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with LLVM_LOCK:
+        features = llvm.get_host_cpu_features().flatten()
+        return describe_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

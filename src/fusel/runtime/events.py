@@ -26,7 +26,10 @@ class Event:
             return EventStatus.UNRECORDED
         if not mark.is_reached:
             return EventStatus.PENDING
-        return EventStatus.COMPLETE if mark.wait() is None else EventStatus.FAILED
+        if mark.wait() is None:
+            return EventStatus.COMPLETE
+        mark.queue.witness.acknowledge()
+        return EventStatus.FAILED
 
     def __repr__(self) -> str:
         return f"[event={id(self):#x}]"

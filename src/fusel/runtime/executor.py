@@ -15,7 +15,8 @@ from fusel.runtime.device import Device
 from fusel.runtime.events import Event, Timer
 from fusel.runtime.lender import MAX_DRAINING, Lender
 from fusel.runtime.memory import DeviceMemory
-from fusel.runtime.stream import Stream
+from fusel.runtime.stream import Stream, close_streams
+from fusel.runtime.task_queue import TaskQueue
 
 
 class DeviceExecutor:
@@ -24,6 +25,7 @@ class DeviceExecutor:
         self.platform = device.platform
         self.ordinal = device.ordinal
         self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        self._orphans: set[TaskQueue] = set()
         self._is_closed = False
         self.pool = StreamPool(self)  # The device's own, from which programs borrow.
 
@@ -55,20 +57,24 @@ class DeviceExecutor:
         return DeviceMemory(self.platform, self.device.allocate(shape))
 
     def close(self) -> None:
-        """Close every stream that is still in use."""
-        for stream in self._stop_making_streams():
-            stream.close()
+        """Close every stream that is still in use, and then raise a failure that nobody has seen."""
+        close_streams(self._stop_making_streams(), None)
+
+    def adopt(self, queue: TaskQueue) -> None:
+        """The queue of a stream that was dropped, which `close` still has to wait for, or to report on."""
+        self._orphans.add(queue)
+        self._orphans -= {each for each in self._orphans.copy() if each.is_settled}
 
     def _stop_making_streams(self) -> list[Stream]:
         self._is_closed = True
-        return [stream for reference in self._streams.valuerefs() if (stream := reference()) is not None]
+        alive = [stream for reference in self._streams.valuerefs() if (stream := reference()) is not None]
+        return alive + [Stream(self, queue) for queue in self._orphans.copy()]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for stream in self._stop_making_streams():
-            stream.__exit__(kind, error, traceback)
+        close_streams(self._stop_making_streams(), error)
 
 
 class StreamPool:

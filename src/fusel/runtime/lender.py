@@ -56,6 +56,7 @@ class Lender:
                     log.debug("%s created %s", self._owner, stream)
                 if stream:
                     self._lent.add(stream)
+                    stream.queue.witness.excuse(False)
                     return stream
                 oldest = self._returned[0].queue.mark()
             oldest.wait()
@@ -64,7 +65,7 @@ class Lender:
         for position in reversed(range(len(self._returned))):
             stream = self._returned[position]
             is_idle = not stream.queue.backlog  # First, since a failure is recorded before the backlog drops.
-            if not stream.ok:
+            if stream.queue.failure is not None:
                 self._discard(self._returned.pop(position))
             elif is_idle:
                 return self._returned.pop(position)
@@ -77,7 +78,8 @@ class Lender:
             if stream not in self._lent:
                 raise ArgumentError(f"{stream} is returned to {self._owner} twice")
             self._lent.remove(stream)
-            if stream.ok and not self._is_closed:
+            stream.queue.witness.excuse(True)
+            if stream.queue.failure is None and not self._is_closed:
                 self._returned.append(stream)
             else:
                 self._discard(stream)

@@ -1,18 +1,19 @@
 """A stream: an ordered queue of work on one device.
 
 Methods that enqueue never wait, may be called from any thread and return the stream. A wrong call raises at
-once; anything that goes wrong in the work fails the stream for good, and is raised by `synchronize`.
+once; anything that goes wrong in the work fails the stream for good, and is raised by `synchronize`, or
+by `close` if nobody has seen it.
 """
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -33,24 +34,29 @@ _T = TypeVar("_T")
 
 
 class Stream:
-    def __init__(self, executor: DeviceExecutor) -> None:
+    def __init__(self, executor: DeviceExecutor, queue: TaskQueue | None = None) -> None:
         self.executor = executor
-        self.queue = TaskQueue()
+        self.queue = queue or TaskQueue()
         self._device = executor.device
         self._temporaries = Temporaries()
         self.substreams = Lender(repr(self), executor.create_stream)
+
+    def __del__(self) -> None:
+        self.executor.adopt(self.queue)
 
     def __repr__(self) -> str:
         return f"[stream={id(self):#x},impl={id(self.queue):#x}]"
 
     @property
     def ok(self) -> bool:
-        return self.queue.failure is None
+        return self.error is None
 
     @property
     def error(self) -> BaseException | None:
         """The first cause of the stream's failure."""
-        return self.queue.failure
+        if (cause := self.queue.failure) is not None:
+            self.queue.witness.acknowledge()
+        return cause
 
     def _enqueue(self, what: str, task: Task) -> Self:
         self._submit(what, task)
@@ -91,10 +97,14 @@ class Stream:
         if self.queue.is_current and not mark.is_reached:
             raise ArgumentError(f"{self} cannot be blocked on from its own callback")
         if (cause := mark.wait()) is not None:
-            raise ExecutionError(f"{self} failed: {type(cause).__name__}: {cause}") from cause
+            self._raise(cause)
+
+    def _raise(self, cause: BaseException) -> NoReturn:
+        self.queue.witness.acknowledge()
+        raise ExecutionError(f"{self} failed: {type(cause).__name__}: {cause}") from cause
 
     def close(self) -> None:
-        """Wait for the work, and free what the stream owns. Unlike `synchronize`, this reports no failure."""
+        """Wait for the work, and free what the stream owns. A failure that nobody has seen is raised."""
         if self.queue.is_current:
             raise ArgumentError(f"{self} cannot be closed from its own callback")
         self.queue.wait_until(self.queue.queued)  # First, so that a task's failure is kept as the cause.
@@ -102,15 +112,14 @@ class Stream:
         self.queue.wait_until(self.queue.queued)
         self.substreams.close()
         self._temporaries.free(self._temporaries.all())
+        if self.queue.witness.is_pending and self.queue.failure is not None:
+            self._raise(self.queue.failure)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self.queue.abandon(error)
-        else:
-            self.close()
+        close_streams([self], error)
 
     # Ordering.
 
@@ -127,10 +136,10 @@ class Stream:
             mark = other.mark
         else:
             return self
-        if not (self.ok and mark.is_reached):
-            return self._enqueue("wait", partial(_await, mark))
+        if self.queue.failure is not None or not mark.is_reached:
+            return self._enqueue("wait", partial(_await, self.queue, mark))
         if (cause := mark.wait()) is not None:
-            self.queue.fail(cause)
+            self.queue.report(cause, mark.queue)
         return self
 
     @traced
@@ -221,7 +230,7 @@ class Stream:
             missing = f"routine {routine!r} in its {library}" if library in self._libraries else library
             error = UnsupportedError(f"the {self.executor.platform} executor has no {missing} library")
             log.warning("%s failed: %s", self, error)
-            self.queue.fail(error)
+            self.queue.report(error)
             return self
         pinned = {name: self._pin(value) for name, value in options.items()}
         return self._enqueue(
@@ -265,8 +274,27 @@ class Pending(Generic[_T]):
         return self._values[0]
 
 
-def _await(mark: Mark) -> None:
+def close_streams(streams: Iterable[Stream], raised: BaseException | None) -> None:
+    """At the end of a block that `raised` or did not. The first error goes on, with the others as notes."""
+    first = raised
+    for stream in streams:
+        try:
+            if isinstance(raised, KeyboardInterrupt):
+                stream.queue.abandon(raised)
+            else:
+                stream.close()
+        except ExecutionError as error:
+            if first is None:
+                first = error
+            else:
+                first.add_note(str(error))
+    if first is not None and raised is None:
+        raise first
+
+
+def _await(queue: TaskQueue, mark: Mark) -> None:
     if (cause := mark.wait()) is not None:
+        queue.report(cause, mark.queue)
         raise cause
 
 

@@ -6,6 +6,7 @@ whoever waits for them is always released. The worker exists only while there is
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
@@ -14,11 +15,12 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from fusel.errors import ExecutionError
+from fusel.runtime.unseen import Witness, print_unseen_failures
 
 Task = Callable[[], object]
 
 _LINGER_SECONDS = 0.5  # How long an idle worker waits for more.
-_GRACE_SECONDS = 1.0  # How long the interpreter's exit waits for tasks that are running.
+_GRACE_SECONDS = 1.0  # How long an exit by Ctrl-C waits for tasks that are running.
 _QUEUES: "weakref.WeakValueDictionary[int, TaskQueue]" = weakref.WeakValueDictionary()
 
 
@@ -45,6 +47,7 @@ class Mark:
 class TaskQueue:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
+        self.witness = Witness()
         self.queued = self.retired = self.succeeded = 0
         self._is_abandoned = False
         self._reset_threading()
@@ -61,6 +64,11 @@ class TaskQueue:
         """Tasks not yet retired. A task's failure is recorded before it stops counting."""
         with self._lock:
             return self.queued - self.retired
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has neither work to do nor a failure to tell. Takes no lock, so finalisers may ask."""
+        return self.retired == self.queued and not self.witness.is_pending
 
     @property
     def is_current(self) -> bool:
@@ -89,6 +97,13 @@ class TaskQueue:
                 self.failure = cause
                 self._tasks.put(None)
 
+    def report(self, cause: BaseException, source: "TaskQueue | None" = None) -> None:
+        """Fail in a way that someone has to hear of. `source` is the queue that failed first."""
+        with self._lock:
+            if self.failure is None:
+                self.witness.record(cause, source.witness if source else None)
+                self.fail(cause)
+
     def abandon(self, cause: BaseException) -> None:
         """Fail, and drop the tasks that have not started."""
         self.fail(cause)
@@ -109,7 +124,7 @@ class TaskQueue:
             self._worker.start()
         except RuntimeError as error:
             self._worker = None
-            self.fail(error)
+            self.report(error)
 
     def _serve(self) -> None:
         while True:
@@ -131,7 +146,7 @@ class TaskQueue:
         try:
             task()
         except BaseException as error:
-            self.fail(error)
+            self.report(error)
             return False
         return True
 
@@ -164,6 +179,22 @@ def _after_fork() -> None:
 
 @atexit.register
 def _before_exit() -> None:
+    """Queued work is finished, as is any that it queues in turn, unless Ctrl-C is why the process ends."""
+    try:
+        while not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or hasattr(sys, "ps1"):
+            if (queue := next(filter(_has_wanted_work, _live_queues()), None)) is None:
+                break
+            queue.wait_until(queue.queued)
+    finally:
+        _abandon_all()
+        print_unseen_failures()
+
+
+def _has_wanted_work(queue: TaskQueue) -> bool:
+    return queue.backlog > 0 and not queue._is_abandoned
+
+
+def _abandon_all() -> None:
     busy = [queue for queue in _live_queues() if queue.backlog]
     for queue in busy:
         queue.abandon(ExecutionError("the interpreter is exiting"))

@@ -18,6 +18,7 @@ from fusel.hlo.meshes import Mesh, parse_mesh
 from fusel.hlo.module import Computation, Donation, Instruction, Metadata, Module
 from fusel.hlo.text.source import Span, suggestion
 from fusel.hlo.verifier import verify
+from fusel.native.float_mode import standard_mode
 from fusel.stablehlo.rules import arrays, chlo, control, devices, dynamic, reductions
 from fusel.stablehlo.site import Fields, Rule, Site
 from fusel.stablehlo.syntax.literals import array_from_hex
@@ -39,6 +40,7 @@ _TERMINATORS = ("func.return", "sdy.return", "stablehlo.return")
 _DEVICE_COUNTS = {"mhlo.num_replicas": "replica_count", "mhlo.num_partitions": "num_partitions"}
 
 
+@standard_mode()
 def parse_stablehlo(text: str, path: str = "<text>") -> Module:
     """Read a module in pretty or generic form. Its root is a tuple unless `main` has just one result."""
     limits.check_file_size(len(text))

@@ -6,6 +6,7 @@ import numpy as np
 
 from fusel.hlo.attributes import Literal
 from fusel.hlo.module import Computation, Instruction, Module
+from fusel.native.float_mode import standard_mode
 
 
 def digest_text(text: str | bytes | bytearray) -> bytes:
@@ -14,6 +15,7 @@ def digest_text(text: str | bytes | bytearray) -> bytes:
     return b"bytes" + hashlib.sha256(text).digest()
 
 
+@standard_mode()
 def digest_module(module: Module) -> bytes:
     """Names and source lines are left out, so that moving a function in its file does not compile it anew.
 

@@ -21,6 +21,7 @@ from fusel.distributed.running.device import (
 )
 from fusel.distributed.running.steps import HostStep
 from fusel.distributed.running.wiring import Wiring
+from fusel.errors import ExecutionError
 from fusel.hlo.dtype import Array
 from fusel.native.abi import Status
 from fusel.runtime.executor import DeviceExecutor
@@ -43,8 +44,12 @@ class ThreadGroup:
             crew = self._idle.pop()
         except IndexError:
             crew = _Crew(self._devices)
-        results = crew.run(arguments, host)
-        self._idle.append(crew)  # Not after a failure, which leaves the counters out of step.
+        try:
+            results = crew.run(arguments, host)
+        except BaseException:
+            crew.dismiss()  # A failure leaves the counters out of step.
+            raise
+        self._idle.append(crew)
         return results
 
 
@@ -80,6 +85,11 @@ class _Crew:
             done.wait(_GRACE_SECONDS)
             raise self._failures[0]
         return [call.outputs for call in calls]
+
+    def dismiss(self) -> None:
+        """Each thread ends as soon as its device has stopped."""
+        for stream in self._streams:
+            stream.queue.abandon(ExecutionError("the group has failed"))
 
     def _task(
         self, calls: Sequence[Call], number: int, host: Host, running: set[int], done: threading.Event

@@ -24,6 +24,7 @@ from fusel.hlo.text.metadata import MetadataReader
 from fusel.hlo.text.shapes import ARRAY_SHAPE, parse_shape
 from fusel.hlo.text.source import Span, suggestion
 from fusel.hlo.verifier import verify_donations, verify_instruction
+from fusel.native.float_mode import standard_mode
 
 _SPACE = re.compile(r"\s*+")
 _WORD = re.compile(r"[\w.\-%]*+")
@@ -65,6 +66,7 @@ class _Scope(NamedTuple):
     names: dict[str, Instruction]
 
 
+@standard_mode()
 def parse_hlo(text: str, path: str = "<text>") -> Module:
     limits.check_file_size(len(text))
     parser = _Parser(lexical.blank_comments(text))

@@ -11,6 +11,7 @@ from fusel.hlo.text.donations import donation_attributes
 from fusel.hlo.text.literals import print_literal
 from fusel.hlo.text.metadata import print_metadata
 from fusel.hlo.text.shapes import print_shape
+from fusel.native.float_mode import standard_mode
 
 _KEYWORDS = """ENTRY FileLocations FileNames FunctionNames HloModule ROOT StackFrames false inf
     last_tile_dim_replicate manual maximal mesh nan opaque replicated s1 shard_as shard_like true u1 unknown
@@ -33,6 +34,7 @@ class _Names:
         return name
 
 
+@standard_mode()
 def print_module(module: Module) -> str:
     attributes = donation_attributes(module) | module.header
     header = "".join(f", {name}={value}" for name, value in attributes.items())

@@ -29,6 +29,7 @@ _WORD = token(r"([A-Za-z_][\w$.]*+)")
 _STRING = token(f"({STRING})")
 _NEXT = re.compile(r"[%@#!^]?[\w$.]{1,40}|.", re.DOTALL)
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
+_CLOSING = {"<": ">", "(": ")", "[": "]", "{": "}"}
 _BRACKET = re.compile(rf"{STRING}?|->|[<>()\[\]{{}}]")  # An unclosed string is passed once, not retried.
 
 
@@ -98,10 +99,13 @@ class Scanner:
         """Pass over the bracket that opens here and all that it encloses."""
         if not self.at(("<", "(", "[", "{")):
             raise self.expected("an opening bracket")
-        depth = 0
+        awaited: list[str] = []
         for found in _BRACKET.finditer(self.text, self.position):
-            depth += (found[0] in "<([{") - (found[0] in ">)]}")
-            if depth == 0:
+            if found[0] in _CLOSING:
+                awaited.append(_CLOSING[found[0]])
+            elif found[0] in _CLOSING.values() and found[0] != (closing := awaited.pop()):
+                raise self.error(f"expected '{closing}', found '{found[0]}'", found.start())
+            if not awaited:
                 self.move_to(found.end())
                 return
         raise self.error("this bracket is never closed")
