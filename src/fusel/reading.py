@@ -56,8 +56,8 @@ def load(path: str | os.PathLike[str]) -> Module:
 def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
-            limits.check_file_size(os.fstat(file.fileno()).st_size)
-            return read_stream(file)
+            limits.check_file_size(size := os.fstat(file.fileno()).st_size)
+            return file.read(size) + read_stream(file)  # Which copies nothing, unless the size was not all.
     except (OSError, ValueError) as error:
         name = os.fsdecode(path)
         if "\n" in name:

@@ -29,7 +29,8 @@ def decoded(data, shapes=None):
     """As `read_artifact`, without the second that starting a process takes."""
     from fusel.jax.decoder import decode
 
-    return parse_stablehlo(decode(data, not data.startswith(b"ML"), shapes))
+    text, detached = decode(data, not data.startswith(b"ML"), shapes)
+    return parse_stablehlo(text, detached=detached)
 
 
 def read(export, shapes=None):

@@ -98,12 +98,12 @@ def test_ctrl_c_arrives_as_itself_in_calls_loops_callbacks_and_compiles():
                     works[attempt % 3]()
             except KeyboardInterrupt:
                 timer.join()
-        compile_text = executables.compile_text
-        executables.compile_text = lambda *_, **__: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1))
+        compile_sent = executables.compile_sent
+        executables.compile_sent = lambda *_, **__: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1))
         try:
             jnp.cos(x)
         except KeyboardInterrupt:
-            executables.compile_text = compile_text
+            executables.compile_sent = compile_sent
         print(tiny(x), calling(x), jnp.cos(x - 1))
     """
     assert output_of(script) == "[2. 2. 2.] [1. 1. 1.] [1. 1. 1.]"

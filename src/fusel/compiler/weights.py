@@ -11,6 +11,7 @@ from fusel.hlo import ops
 from fusel.hlo.attributes import Parameter, Weight
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Computation, Instruction, Module, post_order
+from fusel.native.abi import ALIGNMENT
 from fusel.runtime.executable import Executable
 from fusel.runtime.image import Image
 
@@ -84,12 +85,21 @@ def lift_weights(module: Module) -> None:
 
 
 def frozen(value: Array) -> Array:
-    """The array as code reads it, which is a copy unless it is read-only and dense already."""
-    flags = value.flags
-    if flags.writeable or not (flags.c_contiguous and flags.aligned):
-        value = np.array(value, order="C")
-        value.setflags(write=False)
-    return value
+    """The array as code reads it, which is a copy unless it is dense already and nobody can write to it."""
+    owner: Any = value
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    is_ready = not isinstance(owner, np.ndarray) and value.flags.c_contiguous and value.flags.aligned
+    return value if is_ready else frozen_copy(value)
+
+
+def frozen_copy(value: Array) -> Array:
+    """Read-only, and aligned for any vector."""
+    memory = np.empty(value.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(value.shape, value.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    copy[...] = value
+    memory.flags.writeable = copy.flags.writeable = False
+    return copy
 
 
 def _running_computations(module: Module) -> list[Computation]:

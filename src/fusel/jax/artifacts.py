@@ -13,6 +13,8 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+import numpy as np
+
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo import limits
 from fusel.hlo.module import Module
@@ -50,4 +52,8 @@ def read_artifact(data: bytes, path: str, shapes: Sequence[Dims] | None = None) 
         raise ParseError(
             f"{path}: error: cannot read this as {kind}; it is damaged, or newer than this JAX: {reason}"
         )
-    return parse_stablehlo(output, f"{path} (decoded)")
+    places, _, text = output.partition("\n")
+    detached = {
+        name: np.frombuffer(data, np.uint8, size, start) for name, (start, size) in json.loads(places).items()
+    }
+    return parse_stablehlo(text, f"{path} (decoded)", detached)

@@ -1,7 +1,8 @@
 """Turns an artifact into static StableHLO text. `artifacts` runs this as a process of its own.
 
-Standard input is the artifact, and the argument is `[is_export, shapes]` in JSON. Standard output is the
-text or, with the status `BAD_SHAPES`, why the shapes do not fit.
+Standard input is the artifact, and the argument is `[is_export, shapes]` in JSON. Standard output is a
+line of JSON that says where each large constant lies in the artifact, and then the text. With the status
+`BAD_SHAPES`, it is why the shapes do not fit.
 """
 
 import json
@@ -17,13 +18,14 @@ from fusel.errors import ArgumentError
 from fusel.hlo.shape import Dims
 from fusel.jax import private
 from fusel.jax.artifacts import BAD_SHAPES
+from fusel.jax.constants import Detached, detach_constants
 
 _INNER_MAIN = "fusel.exported"
 
 
-def decode(data: bytes, is_export: bool, shapes: Sequence[Dims] | None) -> str:
+def decode(data: bytes, is_export: bool, shapes: Sequence[Dims] | None) -> tuple[str, Detached]:
     export = private.read_export(data) if is_export else None
-    module = private.read_bytecode(export.bytecode if export else data)
+    module, detached = detach_constants(private.read_bytecode(export.bytecode if export else data))
     with module.context, ir.Location.unknown():
         main: Any = ir.SymbolTable(module.operation)["main"]
         inputs = list(main.type.inputs)
@@ -42,7 +44,21 @@ def decode(data: bytes, is_export: bool, shapes: Sequence[Dims] | None) -> str:
             _wrap(module, main, tokens + arrays, constants, passed)
         if is_polymorphic:
             module = private.refine_shapes(module)
-    return str(module.operation.get_asm(enable_debug_info=True))
+    return str(module.operation.get_asm(enable_debug_info=True)), detached
+
+
+def _locate(data: bytes, detached: Detached) -> dict[str, tuple[int, int]]:
+    """The offset and the size of each constant's bytes, so that they need not be sent back."""
+    places, end = {}, 0
+    for target, content in detached.items():
+        start = data.find(content.data, end)  # Mostly, they are in order.
+        if start < 0:
+            start = data.find(content.data)
+        if start < 0:  # Bytecode packs truth values.
+            content = np.packbits(content, bitorder="little")
+            start = data.index(content.data)
+        places[target], end = (start, content.size), start + content.size
+    return places
 
 
 def _specialised(types: list[Any], shapes: Sequence[Dims] | None) -> list[Any]:
@@ -86,7 +102,9 @@ def _wrap(module: Any, main: Any, inputs: list[Any], constants: list[int], passe
 
 def _main() -> int:
     try:
-        output, status = decode(sys.stdin.buffer.read(), *json.loads(sys.argv[1])), 0
+        data = sys.stdin.buffer.read()
+        text, detached = decode(data, *json.loads(sys.argv[1]))
+        output, status = f"{json.dumps(_locate(data, detached))}\n{text}", 0
     except ArgumentError as error:
         output, status = str(error), BAD_SHAPES
     except Exception as error:  # Neither flatbuffers nor MLIR has one kind of error for damaged input.

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusel.backends.table import find_backend
 from fusel.compiler.driver import compile_module
+from fusel.compiler.weights import frozen_copy
 from fusel.errors import UnsupportedError
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
@@ -101,7 +102,7 @@ class Jitted(Generic[Result]):
         The module has one parameter for each array among the arguments, and holds its own constants.
         """
         lowering = private.unpack(self._lower_call(*args, **kwargs))
-        module = parse_stablehlo(lowering.text, "<lowered by JAX>")
+        module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
         if lowering.constants:
             _embed_constants(module, lowering.token_count, _snapshot(lowering))
         return module
@@ -122,7 +123,7 @@ class _Executable:
 
     def __init__(self, lowered: Any, leaves: list[Any], device: str) -> None:
         lowering = private.unpack(lowered)
-        module = parse_stablehlo(lowering.text, "<lowered by JAX>")
+        module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
         self._leading = [_TOKEN] * lowering.token_count + _snapshot(lowering)
         self._readers = [private.reader(leaf) for leaf in (*leaves, *lowering.closed_refs)]
         if len(self._leading) + len(self._readers) != len(module.entry.parameters):
@@ -167,7 +168,7 @@ def _snapshot(lowering: private.Lowering) -> list[Array]:
     """The values of the closed-over constants. NumPy's are copied, since their owner may change them."""
     values = [private.reader(constant)(constant) for constant in lowering.constants]
     pairs = zip(lowering.constants, values, strict=True)
-    return [value if isinstance(constant, jax.Array) else value.copy() for constant, value in pairs]
+    return [value if isinstance(constant, jax.Array) else frozen_copy(value) for constant, value in pairs]
 
 
 def _embed_constants(module: Module, first: int, values: list[Array]) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.dtype import Array
+from fusel.jax.constants import Detached, detach_constants, sending
 from fusel.jax.platform import PLATFORM
 
 Reader = Callable[[Any], Array]
@@ -129,6 +131,7 @@ class Lowering:
     """
 
     text: str
+    detached: Detached
     token_count: int
     constants: Sequence[Any]
     closed_refs: Sequence[Any]
@@ -150,8 +153,10 @@ def unpack(lowered: Any) -> Lowering:
         raise UnsupportedError(f"fusel.jit runs on one device, but this call spans {facts['num_devices']}")
     mutation, constants = facts["mut"], lowering.const_args
     sharding = _result_sharding(lowering)
+    module, detached = detach_constants(lowered.compiler_ir("stablehlo"))  # Its HLO would turn x + 0 into x.
     return Lowering(
-        text=lowered.as_text("stablehlo", debug_info=True),  # Its export to HLO would turn x + 0 into x.
+        text=module.operation.get_asm(enable_debug_info=True),
+        detached=detached,
         token_count=len(facts["ordered_effects"]),
         constants=constants,
         closed_refs=mutation.in_mut if mutation else (),
@@ -197,7 +202,7 @@ class Export:
 def read_export(data: bytes) -> Export:
     """`jax.export.deserialize` would need the exporter's pytree classes and devices, which we do without."""
     serialization = import_module("jax._src.export.serialization")
-    table = serialization.ser_flatbuf.Exported.GetRootAsExported(bytearray(data))
+    table = serialization.ser_flatbuf.Exported.GetRootAsExported(data)
     avals = [table.UniqueAvals(table.InAvalsIdxs(i)) for i in range(table.InAvalsIdxsLength())]
     scope = jax.export.SymbolicScope(())
     return Export(
@@ -274,7 +279,12 @@ def register_backend(api: object) -> None:
         finally:
             del _waiting_callbacks[ticket]
 
-    mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load = lower_as_cpu, compile_with_ticket
+    @functools.wraps(compile_and_load)
+    def compile_without_constants(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        with sending(module) if backend.platform == PLATFORM else nullcontext(module) as sent:
+            return compile_with_ticket(backend, sent, *args, **kwargs)
+
+    mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load = lower_as_cpu, compile_without_constants
     # An export is then for the CPU too, and must say so to be called, here or in another process.
     export = import_module("jax._src.export._export")
     export_platform = export.default_export_platform

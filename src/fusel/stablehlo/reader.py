@@ -7,7 +7,7 @@ text declares, so a translation that disagrees with StableHLO is an error and ne
 import inspect
 import re
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, islice
 
@@ -41,10 +41,13 @@ _DEVICE_COUNTS = {"mhlo.num_replicas": "replica_count", "mhlo.num_partitions": "
 
 
 @standard_mode()
-def parse_stablehlo(text: str, path: str = "<text>") -> Module:
-    """Read a module in pretty or generic form. Its root is a tuple unless `main` has just one result."""
+def parse_stablehlo(text: str, path: str = "<text>", detached: Mapping[str, Array] | None = None) -> Module:
+    """Read a module in pretty or generic form. Its root is a tuple unless `main` has just one result.
+
+    `detached` has the bytes of constants that are not in the text, by the custom call that stands for each.
+    """
     limits.check_file_size(len(text))
-    translation = _Translation(parse_program(text, path))
+    translation = _Translation(parse_program(text, path), detached or {})
     try:
         return translation.module()
     except FuselError as error:
@@ -57,8 +60,9 @@ def parse_stablehlo(text: str, path: str = "<text>") -> Module:
 
 
 class _Translation:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, detached: Mapping[str, Array]) -> None:
         self.program = program
+        self.detached = detached
         self.module_attributes: Attributes = {}
         self.meshes: dict[str, Mesh] = {}
         self.active: list[Operation] = []  # Outermost first.

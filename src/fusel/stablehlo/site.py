@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Protocol, TypeVar
 
@@ -39,6 +39,7 @@ class Context(Protocol):
 
     module_attributes: Attributes
     meshes: dict[str, Mesh]
+    detached: Mapping[str, Array]
 
     def function(self, name: str) -> Computation: ...
 

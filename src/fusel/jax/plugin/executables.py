@@ -8,15 +8,14 @@ from functools import cache
 
 import numpy as np
 
-from fusel.compiler.driver import compile_text
 from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.module import Module
 from fusel.hlo.shape import Shape
 from fusel.jax import private
 from fusel.jax.plugin.handles import EXECUTABLE, Field, Handle, int64s
 from fusel.jax.plugin.protocol import ELEMENT_TYPES, MEMORY_KIND, ONLY_DEVICE_ZERO, REPLICATED
+from fusel.jax.plugin.weights import compile_sent
 from fusel.runtime.executable import Executable
 from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
@@ -40,12 +39,7 @@ def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Devi
             f"{source.name} is a program for {source.device_count} devices, and fusel's JAX backend has one"
         )
 
-    def parse() -> Module:
-        from fusel.stablehlo.reader import parse_stablehlo  # Not needed while the cache has every program.
-
-        return parse_stablehlo(source.text, f"<{source.name}>")
-
-    program = compile_text(source.text, parse, callbacks=callbacks, fixed_parameters=source.closed_over)
+    program = compile_sent(source, callbacks)
     image, memory = program.executable.image, program.memory
     assert isinstance(image, Image) and isinstance(program.executable, Executable | BoundOnCall)
     parameters = [leaf for shape in image.interface.parameters for leaf in shape.leaves]

@@ -8,6 +8,7 @@ from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Shape, TupleShape
 from fusel.stablehlo.rules import chlo
 from fusel.stablehlo.site import Results, Rule, Site
+from fusel.stablehlo.syntax.literals import array_from_bytes
 from fusel.stablehlo.syntax.tree import Opaque, Region, Value
 
 
@@ -25,6 +26,8 @@ def _composite(s: Site, *operands: Instruction) -> Results:
 def _custom_call(s: Site, *operands: Instruction) -> Results:
     fields = s.fields
     target = fields.get("call_target_name", str)
+    if target in s.context.detached:
+        return s.constant(array_from_bytes(s.context.detached[target], s.result_array))
     # Exports from before composites existed carry CHLO operations as calls like `mhlo.erf`.
     name = {"mhlo.topk": "chlo.top_k"}.get(target, target.replace("mhlo.", "chlo."))
     if target.startswith("mhlo.") and (

@@ -37,10 +37,15 @@ def array_from_hex(text: str, shape: Shape, header_bytes: int = 0) -> Array:
         data = np.frombuffer(bytes.fromhex(text[2 + 2 * header_bytes :]), np.uint8)
     except ValueError:
         raise ParseError("the bytes of a constant must be '0x' and pairs of hexadecimal digits") from None
+    return array_from_bytes(data, shape)
+
+
+def array_from_bytes(data: Array, shape: Shape) -> Array:
+    """From bytes as MLIR holds them, of which it is a view where it can be."""
     dtype, count = shape.dtype, shape.element_count
     if dtype is DType.PRED:
         data = _truth_bytes(data, count)
-    elif dtype.bits < 8:
+    elif dtype.bits < 8 and data.max(initial=0) >> dtype.bits:
         data = data & np.uint8(2**dtype.bits - 1)
     if data.size not in (shape.byte_size, dtype.byte_size):
         raise ParseError(f"a constant of type {shape} has {shape.byte_size} bytes, but {data.size} are given")
@@ -75,7 +80,7 @@ def _truth_bytes(data: Array, count: int) -> Array:
     is_splat = data.size == 1 and data[0] in (0, 255)
     if data.size == (count + 7) // 8 and data.size != count and not is_splat:
         return np.unpackbits(data, count=count, bitorder="little")
-    return data.astype(np.bool_).view(np.uint8)
+    return data if data.max(initial=0) <= 1 else data.astype(np.bool_).view(np.uint8)
 
 
 def _check_brackets(body: str, word_count: int, shape: Shape) -> None:

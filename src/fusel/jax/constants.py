@@ -1,0 +1,123 @@
+"""Takes the large constants out of an MLIR module, so that it can be printed or sent without them.
+
+Each becomes a custom call with a target of its own, and a view of the bytes where MLIR holds them. The
+StableHLO reader puts them back.
+"""
+
+import ctypes
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from fusel.compiler.weights import LARGE_ELEMENTS
+from fusel.hlo.dtype import Array
+
+Detached = dict[str, Array]  # Bytes, by the target of the custom call that stands for them.
+
+_TARGET = "fusel_constant_"
+_numbers = itertools.count()
+_in_transit: Detached = {}
+_SEARCHED_WORDS = 8
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+
+
+def detach_constants(module: Any) -> tuple[Any, Detached]:
+    """`module` is left as it is, and returned if it has no large constant."""
+    if "__elided__" not in module.operation.get_asm(large_elements_limit=LARGE_ELEMENTS):
+        return module, {}
+    with module.context:
+        twin: Any = ir.Module.create(module.operation.location)
+        for name in module.operation.attributes:
+            twin.operation.attributes[name] = module.operation.attributes[name]
+        for symbol in module.body.operations:
+            symbol.operation.clone(ir.InsertionPoint(twin.body))
+        targets: dict[Any, str] = {}
+        detached: Detached = {}
+        for constant in _constants(twin):
+            value = constant.attributes["value"]
+            if value not in targets and (content := _large_content(value)) is not None:
+                targets[value] = f"{_TARGET}{next(_numbers)}"
+                detached[targets[value]] = content
+            if value in targets:
+                _replace_by_call(constant, targets[value])
+    return twin, detached
+
+
+@contextmanager
+def sending(module: Any) -> Iterator[Any]:
+    """The module to give to PJRT, which would copy constants several times. `received` has them meanwhile."""
+    twin, detached = detach_constants(module)
+    _in_transit.update(detached)
+    try:
+        yield twin
+    finally:
+        for target in detached:
+            del _in_transit[target]
+
+
+def received(text: str) -> Detached:
+    return {name: _in_transit[name] for name in re.findall(rf"{_TARGET}\d+", text) if name in _in_transit}
+
+
+def _constants(module: Any) -> list[Any]:
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "stablehlo.constant":
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def _replace_by_call(constant: Any, target: str) -> None:
+    call: Any = ir.Operation.create(
+        "stablehlo.custom_call",
+        [constant.result.type],
+        attributes={"call_target_name": ir.StringAttr.get(target)},
+        loc=constant.location,
+        ip=ir.InsertionPoint(constant),
+    )
+    constant.result.replace_all_uses_with(call.result)
+    constant.erase()
+
+
+def _large_content(value: Any) -> Array | None:
+    """None for what is better left to the text."""
+    if not isinstance(value, ir.DenseElementsAttr) or value.is_splat or len(value) <= LARGE_ELEMENTS:
+        return None
+    if (offset := _content_offset()) is None:
+        return None
+    address, byte_size = _words(value)[offset : offset + 2]
+    memory: Any = (ctypes.c_uint8 * byte_size).from_address(address)
+    memory.owner = value  # Which keeps its context alive, and that owns the bytes.
+    content = np.frombuffer(memory, np.uint8)
+    content.setflags(write=False)
+    return content
+
+
+@cache
+def _content_offset() -> int | None:
+    """The word of a dense attribute that points to its bytes, which their count follows.
+
+    MLIR shows Python the bytes of NumPy's own types alone. One of those tells where all types keep theirs.
+    """
+    probe: Any = ir.DenseElementsAttr.get(np.arange(11, dtype=np.float32))
+    content, words = np.asarray(memoryview(probe)), _words(probe)
+    wanted = [content.ctypes.data, content.nbytes]
+    return next((offset for offset in range(_SEARCHED_WORDS) if words[offset : offset + 2] == wanted), None)
+
+
+def _words(attribute: Any) -> Any:
+    capsule = attribute._CAPIPtr
+    return ctypes.cast(_capsule_pointer(capsule, _capsule_name(capsule)), ctypes.POINTER(ctypes.c_uint64))
