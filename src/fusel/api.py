@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from fusel.distributed.group import Group
@@ -75,18 +75,29 @@ def load_executable(path: str | os.PathLike[str], threads: int | None = None) ->
 
 
 def export(
-    module: Module | str | bytes,
+    module: Module | str | bytes | Mapping[str, Module | str | bytes],
     directory: str | os.PathLike[str],
     name: str,
     *,
     target: str | None = None,
     cpu: str | None = None,
     threads: int = 1,
+    separate_weights: bool = False,
 ) -> Export:
-    """Write `NAME.h` and `NAME.o`, for C. For a jitted function, pass `function.lower(*arguments)`."""
-    from fusel.compiler.export import export_module
+    """Write `NAME.h` and `NAME.o`, for C. For a jitted function, pass `function.lower(*arguments)`.
 
-    return export_module(_as_module(module), directory, name, triple=target, cpu=cpu, threads=threads)
+    A dict of programs gives one function for each key, and they share their weights.
+    """
+    from fusel.compiler.export import export_modules
+
+    modules = (
+        {key: _as_module(each) for key, each in module.items()}
+        if isinstance(module, Mapping)
+        else _as_module(module)
+    )
+    return export_modules(
+        modules, directory, name, triple=target, cpu=cpu, threads=threads, separate_weights=separate_weights
+    )
 
 
 @overload

@@ -42,6 +42,7 @@ class FixedValues:
         # operands or, for an element of a callee's parameter, the caller's value.
         self.sources: Sources = {}
         self.homes: dict[Instruction, Computation] = {}
+        self._unprepared = module.unprepared_weights
         if not module.weights and not module.fixed_parameters:
             return
         declared = [x for x in module.entry.parameters if x.attrs.number in module.fixed_parameters]
@@ -60,6 +61,8 @@ class FixedValues:
         if not all(source in self.sources for source in sources) or x.op in _PLUMBING:
             return
         if x.control_predecessors or x.control_successors or not is_pure(x):
+            return
+        if x.op is ops.WEIGHT and x.attrs.weight in self._unprepared:
             return
         self.sources[x], self.homes[x] = sources, home
         if x.op is ops.WEIGHT or not self.fixed.isdisjoint(sources):

@@ -331,31 +331,62 @@ def explain(
     pages.write_page(page, output)
 
 
+def _parse_entry_shapes(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, list[Dims]]:
+    by_entry: dict[str, list[Dims]] = {}
+    for entry, _, sizes in (text.rpartition("=") for text in texts):
+        by_entry.setdefault(entry, []).extend(_parse_shapes(context, option, (sizes,)))
+    return by_entry
+
+
 @main.command()
-@_file_argument
+@_files_argument
 @click.option("--output", "-o", "directory", required=True, type=click.Path(), help="The folder to write in.")
 @click.option("--name", required=True, help="Of the files, and the prefix of the names in C.")
 @click.option("--target", help="x86_64-linux-gnu or aarch64-linux-gnu.  [default: as this machine]")
 @click.option("--cpu", help="Such as x86-64-v4, neoverse-n1 or native.  [default: x86-64-v3, or generic]")
 @click.option("--threads", type=int, default=1, show_default=True, help="How many threads a call may use.")
-@_shape_option
+@click.option("--separate-weights", is_flag=True, help="Put the weights in NAME.weights, as above 2 GB.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="[ENTRY=]SIZES",
+    callback=_parse_entry_shapes,
+    help="For a shape-polymorphic JAX export: once for each argument, as 8,128 or as [] for a scalar. "
+    "With short=8,128 and long=8,512, each name becomes an entry point.",
+)
 def export(
-    file: str,
+    files: tuple[str, ...],
     directory: str,
     name: str,
     target: str | None,
     cpu: str | None,
     threads: int,
-    shapes: list[Dims],
+    separate_weights: bool,
+    shapes: dict[str, list[Dims]],
 ) -> None:
-    """Compile a program to NAME.h and NAME.o, for C."""
-    from fusel.compiler.export import export_module
+    """Compile programs to NAME.h and NAME.o, for C.
 
-    require_apart(
-        [file], [os.path.join(directory, form.format(name)) for form in ("{}.h", "{}.o", "lib{}.so")]
+    Several files become entry points that share their weights, each named by its file or as in short=a.hlo.
+    """
+    from fusel.cli.entry_points import read_entry_points
+    from fusel.compiler.export import export_modules
+
+    written = [
+        os.path.join(directory, form.format(name)) for form in ("{}.h", "{}.o", "{}.weights", "lib{}.so")
+    ]
+
+    def read(file: str, sizes: list[Dims]) -> Module:
+        require_apart([file], written)
+        return _read(file, sizes)
+
+    modules = read_entry_points(files, shapes, read)
+    done = export_modules(
+        modules, directory, name, triple=target, cpu=cpu, threads=threads, separate_weights=separate_weights
     )
-    done = export_module(_read(file, shapes), directory, name, triple=target, cpu=cpu, threads=threads)
-    for path in filter(None, (done.header, done.object, done.shared_library)):
+    for path in filter(None, (done.header, done.object, done.weights, done.shared_library)):
         click.echo(printable(f"wrote {path}"))
     click.echo(printable(f"link with: {done.object} {' '.join(done.libraries)}"))
     if done.shared_library is None:

@@ -49,10 +49,14 @@ class Compilation:
         """The main program."""
         return self._parts[0]
 
+    @property
+    def split(self) -> Split | None:
+        return self._parts[1]
+
     @cached_property
     def prologue(self) -> Prologue | None:
         """It runs in this process, whatever the main program is for."""
-        split, host = self._parts[1], CpuBackend()
+        split, host = self.split, CpuBackend()
         if split is None:
             return None
         return Prologue(Compilation(split.module, host, verify=self._verify).image(), split.reads)

@@ -27,9 +27,18 @@ __all__ = ["Program", "compile_module", "compile_text", "load_executable"]
 
 
 def compile_module(
-    module: Module, device: str = "cpu", threads: int | None = None, callbacks: Sequence[Callback] = ()
+    module: Module,
+    device: str = "cpu",
+    threads: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    *,
+    is_only_called: bool = False,
 ) -> Program:
-    return _compile_lifted(_snapshot(module), find_backend(device), threads, callbacks)
+    """A program that is never saved or profiled needs no copy of a weight that only its prologue reads."""
+    source = _snapshot(module)
+    if not is_only_called:
+        source.weights = tuple(map(frozen, source.weights))
+    return _compile_lifted(source, find_backend(device), threads, callbacks)
 
 
 def compile_text(
@@ -100,10 +109,9 @@ def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
 
 
 def _snapshot(module: Module) -> Module:
-    """A copy that the module's owner cannot change, with its weights lifted."""
+    """A copy with its weights lifted. The module's owner can change nothing else in it."""
     twin = module.clone()
     lift_weights(twin)
-    twin.weights = tuple(map(frozen, twin.weights))
     for computation in twin.computations():
         for x in computation.instructions:
             if isinstance(x.attrs, Literal) and x.attrs.value.flags.writeable:

@@ -1,4 +1,4 @@
-"""Exports a program for C: a header, an object, and a shared library where there is a linker.
+"""Exports programs for C: a header, an object, and a shared library where there is a linker.
 
 The object holds the kernels that `fusel.compile` would run on the same CPU, and needs no part of fusel.
 """
@@ -7,30 +7,31 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fusel.backends.cpu.backend import CpuBackend
-from fusel.backends.cpu.export_entry import write_export_entry
-from fusel.backends.cpu.export_header import print_header
+from fusel.backends.cpu.export.contents import LAPACK_LIBRARIES, Contents, EntryPoint
+from fusel.backends.cpu.export.entries import emit_export
+from fusel.backends.cpu.export.header import print_header
+from fusel.backends.cpu.export.weights import WeightBlock
 from fusel.backends.cpu.generator import CpuCode
-from fusel.backends.cpu.machine import choose_cpu
+from fusel.backends.cpu.machine import Cpu, choose_cpu
 from fusel.compiler.compilation import Compilation
 from fusel.compiler.progress import show_progress
+from fusel.compiler.sharing import prepare_together
 from fusel.compiler.store.files import checked_path, writing
-from fusel.compiler.weights import Unbound
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.module import Metadata, Module
 from fusel.hlo.ops.custom_calls import is_host_callback
 from fusel.hlo.text.source import printable
-from fusel.native.abi import ALIGNMENT
-from fusel.native.target import Target, host_target
-from fusel.runtime.image import Image
+from fusel.native.target import host_target
 from fusel.runtime.resources import choose_threads
 
-_LAPACK = ("-llapack", "-lblas")
+# Code reaches data within 2 GiB of itself, and the program that links the object needs some of that.
+_MOST_EMBEDDED_BYTES = 2_000_000_000
 _CALLBACK_ADVICE = """\
 Remove the jax.debug.print, pure_callback or io_callback, or compute its result outside and pass it in.
 Diffrax and Equinox raise their errors from a callback: set EQX_ON_ERROR=nan in the environment before
@@ -45,55 +46,97 @@ class Export:
     object: Path
     shared_library: Path | None
     libraries: tuple[str, ...]
+    weights: Path | None = None  # Unless they are in the object.
 
 
-def export_module(
-    module: Module,
+def export_modules(
+    modules: Module | Mapping[str, Module],
     directory: str | os.PathLike[str],
     name: str,
     *,
     triple: str | None = None,
     cpu: str | None = None,
     threads: int = 1,
+    separate_weights: bool = False,
 ) -> Export:
+    by_prefix = _by_prefix(modules, name)
+    folder, target, threads = checked_path(directory), choose_cpu(triple, cpu), choose_threads(threads)
+    if "linux" not in target.triple:
+        raise UnsupportedError(f"an export is for Linux, not for {target.triple}; name a target")
+    with show_progress(name) as progress:
+        progress.stage = "compiling for export"
+        entries, block = _compile_entries(by_prefix, target)
+        is_separate = separate_weights or block.byte_size > _MOST_EMBEDDED_BYTES
+        contents = Contents(name, entries, block, is_separate, target, threads)
+        code = emit_export(contents)
+        progress.stage = "writing"
+        return _write(contents, code, folder)
+
+
+def _by_prefix(modules: Module | Mapping[str, Module], name: str) -> dict[str, Module]:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,127}", name):
         raise ArgumentError(
             f"the name {name!r} cannot be used in C; give a letter, then letters, digits and underscores"
         )
-    folder, target, threads = checked_path(directory), choose_cpu(triple, cpu), choose_threads(threads)
-    with show_progress(module.name) as progress:
-        progress.stage = "compiling for export"
+    if isinstance(modules, Module):
+        return {name: modules}
+    if not modules:
+        raise ArgumentError("there is no program to export")
+    by_macro: dict[str, str] = {}
+    for entry in modules:
+        if not isinstance(entry, str) or not re.fullmatch(r"[A-Za-z0-9_]{1,128}", entry):
+            raise ArgumentError(
+                f"the entry point {entry!r} cannot be named in C; give a str of letters, digits and _"
+            )
+        if (other := by_macro.setdefault(entry.upper(), entry)) != entry:
+            raise ArgumentError(f"the entry points {other!r} and {entry!r} would have the same macros")
+    return {f"{name}_{entry}": module for entry, module in modules.items()}
+
+
+def _compile_entries(modules: dict[str, Module], target: Cpu) -> tuple[tuple[EntryPoint, ...], WeightBlock]:
+    def compile(module: Module) -> Compilation:
         compilation = Compilation(module, CpuBackend(), target)
         _refuse_callbacks(compilation.optimized)
-        code = compilation.code()
-        assert isinstance(code, CpuCode)
-        bound = Unbound(Image(b"", code.interface), compilation.prologue).bind(compilation.optimized.weights)
-        write_export_entry(code.unit, bound.interface, f"{name}_run", threads)
-        image = code.image()
-    interface = image.interface
-    libraries = (*_LAPACK * bool(interface.lapack_routines), "-lm", *["-pthread"] * (threads > 1))
-    # Never 0, which C allows for no array and for which malloc may return null.
-    scratch_bytes = max(interface.arena_bytes + threads * interface.local_bytes, ALIGNMENT)
-    header = print_header(
-        module, name, target, scratch_bytes=scratch_bytes, threads=threads, libraries=libraries
-    )
-    shared = _link_shared(image.object_code, f"lib{name}.so", target, libraries)
+        return compilation
 
-    header_path, object_path, shared_path = (folder / f for f in (f"{name}.h", f"{name}.o", f"lib{name}.so"))
+    entries, block = [], WeightBlock()
+    programs = prepare_together(list(modules.values()), compile)
+    for (prefix, module), program in zip(modules.items(), programs, strict=True):
+        code = program.compilation.code()
+        assert isinstance(code, CpuCode)
+        offsets = tuple(block.add(program.contents[number]) for number in code.interface.weights)
+        entries.append(EntryPoint(prefix, module, code, offsets))
+    return tuple(entries), block
+
+
+def _write(contents: Contents, code: bytes, folder: Path) -> Export:
+    name, is_separate = contents.name, contents.are_weights_separate
+    header, object_path, weights = (folder / f"{name}.{suffix}" for suffix in ("h", "o", "weights"))
+    shared = folder / f"lib{name}.so"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if shared is None:
-            shared_path.unlink(missing_ok=True)  # One from an earlier export would not fit the new header.
+        # The old files stay until the largest new ones are whole.
+        with writing(object_path) as file:
+            if is_separate:
+                file.write(code)
+                with writing(weights) as own_file:
+                    contents.weights.write(own_file)
+            else:
+                contents.weights.write_into_object(file, code)
+        with writing(header) as file:
+            file.write(print_header(contents).encode())
+        is_linked = _link_shared(object_path, shared, contents)
+        if not is_linked:
+            shared.unlink(missing_ok=True)  # One from an earlier export would not fit the new header.
     except OSError as error:
         raise ArgumentError(f"cannot write in {folder}: {error.strerror or error}") from None
-    with writing(object_path) as file:
-        file.write(image.object_code)
-    with writing(header_path) as file:
-        file.write(header.encode())
-    if shared is not None:
-        with writing(shared_path, 0o777) as file:
-            file.write(shared)
-    return Export(header_path, object_path, None if shared is None else shared_path, libraries)
+    return Export(
+        header,
+        object_path,
+        shared if is_linked else None,
+        contents.libraries,
+        weights if is_separate else None,
+    )
 
 
 def _refuse_callbacks(module: Module) -> None:
@@ -112,22 +155,22 @@ def _refuse_callbacks(module: Module) -> None:
         raise UnsupportedError(printable("\n".join([*list(complaints)[:10], _CALLBACK_ADVICE])))
 
 
-def _link_shared(
-    object_code: bytes, file_name: str, target: Target, libraries: Sequence[str]
-) -> bytes | None:
-    """None if no linker here can do it. Without LAPACK at hand, its routines are left for the final link."""
-    if target.architecture == host_target().architecture:
+def _link_shared(source: Path, destination: Path, contents: Contents) -> bool:
+    """False if no linker here can do it. Without LAPACK at hand, its routines are left for the final link."""
+    architecture, libraries = contents.target.architecture, contents.libraries
+    if architecture == host_target().architecture:
         linker = os.environ.get("CC", "").split() or ["cc"]
     else:
-        linker = [f"{target.architecture}-linux-gnu-gcc"]
+        linker = [f"{architecture}-linux-gnu-gcc"]
     # With nodelete, dlclose cannot unmap the code of a worker thread.
-    options = ["-shared", f"-Wl,-soname,{file_name}", "-Wl,-z,nodelete"]
-    without_lapack = tuple(library for library in libraries if library not in _LAPACK)
-    with suppress(OSError), tempfile.TemporaryDirectory() as folder:
-        source, linked = Path(folder, "program.o"), Path(folder, file_name)
-        source.write_bytes(object_code)
-        for attempt in dict.fromkeys([tuple(libraries), without_lapack]):
-            command = [*linker, *options, str(source), "-o", str(linked), *attempt]
+    options = ["-shared", f"-Wl,-soname,{destination.name}", "-Wl,-z,nodelete"]
+    without_lapack = tuple(library for library in libraries if library not in LAPACK_LIBRARIES)
+    final = destination.resolve()
+    with suppress(OSError), tempfile.TemporaryDirectory(prefix=".fusel-", dir=final.parent) as folder:
+        linked = Path(folder, destination.name)
+        for attempt in dict.fromkeys([libraries, without_lapack]):
+            command = [*linker, *options, str(source.absolute()), "-o", str(linked), *attempt]
             if subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0:
-                return linked.read_bytes()
-    return None
+                linked.replace(final)
+                return True
+    return False

@@ -16,7 +16,7 @@ from fusel.runtime.executable import Executable
 from fusel.runtime.image import Image
 
 LARGE_ELEMENTS = 1024  # A constant with more is a weight.
-# A module whose large constants reach this is a model. Its small float arrays were learnt too.
+# A module whose weights reach this is a model. Its small float arrays were learnt too.
 _MODEL_BYTES = 256 << 10
 _RUN_CALLEES = (ops.CALL, ops.WHILE, ops.CONDITIONAL, ops.FUSION)
 
@@ -53,8 +53,8 @@ class Unbound:
     ) -> Any:
         """An image to load. Of `arguments`, only those for the module's fixed parameters are read."""
         prepared = self.prologue.run(weights, arguments, threads) if self.prologue else ()
-        interface, values = self.main.interface, [*weights, *prepared]
-        bound = (np.require(values[number], requirements=["C", "A"]) for number in interface.weights)
+        interface, count = self.main.interface, len(weights)
+        bound = (frozen(weights[n]) if n < count else prepared[n - count] for n in interface.weights)
         return replace(
             self.main, interface=replace(interface, constants=(*bound, *interface.constants), weights=())
         )
@@ -70,7 +70,11 @@ def lift_weights(module: Module) -> None:
             elif x.op is ops.CONSTANT and x.attrs.value.size > 1 and x.attrs.splat is None:
                 constants.append(x)
     large = {x for x in constants if x.array.element_count > LARGE_ELEMENTS}
-    is_model = sum(x.shape.byte_size for x in large) >= _MODEL_BYTES
+    declared = (x for x in module.entry.parameters if x.attrs.number in module.fixed_parameters)
+    byte_size = sum(x.shape.byte_size for x in (*large, *declared)) + sum(
+        each.nbytes for each in module.weights
+    )
+    is_model = byte_size >= _MODEL_BYTES
     weights = list(module.weights)
     numbers: dict[object, int] = {}
     for x in constants:
@@ -90,11 +94,8 @@ def frozen(value: Array) -> Array:
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
     is_ready = not isinstance(owner, np.ndarray) and value.flags.c_contiguous and value.flags.aligned
-    return value if is_ready else frozen_copy(value)
-
-
-def frozen_copy(value: Array) -> Array:
-    """Read-only, and aligned for any vector."""
+    if is_ready:
+        return value
     memory = np.empty(value.nbytes + ALIGNMENT, np.uint8)
     copy = np.ndarray(value.shape, value.dtype, memory, -memory.ctypes.data % ALIGNMENT)
     copy[...] = value

@@ -213,6 +213,7 @@ class Module:
     header: dict[str, str] = field(default_factory=dict)  # Attributes of the first line, as written.
     path: str = ""  # Where it was read from.
     weights: tuple[Array, ...] = ()  # The values of its `weight` instructions, which no pass may look at.
+    unprepared_weights: frozenset[int] = frozenset()  # Those of them that no prologue may read.
     fixed_parameters: frozenset[int] = frozenset()  # Those that a front end passes unchanged on every call.
     donations: tuple[Donation, ...] = ()
 

@@ -5,7 +5,9 @@ StableHLO reader puts them back.
 """
 
 import ctypes
+import io
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,15 +42,13 @@ def detach_constants(module: Any) -> tuple[Any, Detached]:
             twin.operation.attributes[name] = module.operation.attributes[name]
         for symbol in module.body.operations:
             symbol.operation.clone(ir.InsertionPoint(twin.body))
-        targets: dict[Any, str] = {}
+        targets: dict[int, str] = {}  # By address, which equal constants share.
         detached: Detached = {}
         for constant in _constants(twin):
-            value = constant.attributes["value"]
-            if value not in targets and (content := _large_content(value)) is not None:
-                targets[value] = f"{_TARGET}{next(_numbers)}"
-                detached[targets[value]] = content
-            if value in targets:
-                _replace_by_call(constant, targets[value])
+            if (content := _large_content(constant)) is not None:
+                target = targets.setdefault(content.ctypes.data, f"{_TARGET}{next(_numbers)}")
+                detached.setdefault(target, content)
+                _replace_by_call(constant, target)
     return twin, detached
 
 
@@ -92,11 +92,15 @@ def _replace_by_call(constant: Any, target: str) -> None:
     constant.erase()
 
 
-def _large_content(value: Any) -> Array | None:
+def _large_content(constant: Any) -> Array | None:
     """None for what is better left to the text."""
-    if not isinstance(value, ir.DenseElementsAttr) or value.is_splat or len(value) <= LARGE_ELEMENTS:
+    kind = constant.result.type
+    if math.prod(kind.shape) <= LARGE_ELEMENTS:
         return None
-    if (offset := _content_offset()) is None:
+    if isinstance(kind.element_type, ir.ComplexType):
+        return _complex_content(constant)
+    value, offset = constant.attributes["value"], _content_offset()
+    if offset is None or not isinstance(value, ir.DenseElementsAttr) or value.is_splat:
         return None
     address, byte_size = _words(value)[offset : offset + 2]
     memory: Any = (ctypes.c_uint8 * byte_size).from_address(address)
@@ -104,6 +108,25 @@ def _large_content(value: Any) -> Array | None:
     content = np.frombuffer(memory, np.uint8)
     content.setflags(write=False)
     return content
+
+
+def _complex_content(constant: Any) -> Array | None:
+    """Python cannot even hold such an attribute. In bytecode its bytes follow their count, as a varint."""
+    kind, twin = constant.result.type, constant.clone(False)
+    byte_size = math.prod(kind.shape) * kind.element_type.element_type.width // 4
+    length = -(-byte_size.bit_length() // 7)
+    count, written = ((2 * byte_size + 1) << length - 1).to_bytes(length, "little"), _bytecode(twin)
+    for found in re.finditer(re.escape(count), written[: max(len(written) - byte_size, 0)]):
+        content = np.frombuffer(written, np.uint8, byte_size, found.end())
+        twin.attributes["value"] = ir.DenseElementsAttr.get(content, type=kind)
+        if _bytecode(twin) == written:
+            return content
+    return None
+
+
+def _bytecode(operation: Any) -> bytes:
+    operation.write_bytecode(file := io.BytesIO())
+    return file.getvalue()
 
 
 @cache

@@ -3,7 +3,7 @@
 import functools
 import threading
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
@@ -12,8 +12,10 @@ import numpy as np
 
 from fusel.backends.table import find_backend
 from fusel.compiler.driver import compile_module
-from fusel.compiler.weights import frozen_copy
+from fusel.compiler.weights import frozen
 from fusel.errors import UnsupportedError
+from fusel.hlo import ops
+from fusel.hlo.attributes import Literal, Weight
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Donation, Module
@@ -103,8 +105,7 @@ class Jitted(Generic[Result]):
         """
         lowering = private.unpack(self._lower_call(*args, **kwargs))
         module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
-        if lowering.constants:
-            _embed_constants(module, lowering.token_count, _snapshot(lowering))
+        _embed(module, lowering.token_count, [Literal(frozen(value)) for value in _closed_over(lowering)])
         return module
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -124,12 +125,13 @@ class _Executable:
     def __init__(self, lowered: Any, leaves: list[Any], device: str) -> None:
         lowering = private.unpack(lowered)
         module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
-        self._leading = [_TOKEN] * lowering.token_count + _snapshot(lowering)
+        module.weights = _closed_over(lowering)
+        _embed(module, lowering.token_count, [Weight(number) for number in range(len(module.weights))])
+        self._leading = [_TOKEN] * lowering.token_count
         self._readers = [private.reader(leaf) for leaf in (*leaves, *lowering.closed_refs)]
         if len(self._leading) + len(self._readers) != len(module.entry.parameters):
             raise UnsupportedError("fusel.jit takes arrays, scalars, keys and refs, and pytrees of them")
-        module.fixed_parameters = frozenset(range(lowering.token_count, len(self._leading)))
-        self._program = compile_module(module, device, callbacks=lowering.callbacks)
+        self._program = compile_module(module, device, callbacks=lowering.callbacks, is_only_called=True)
         self._token_count, self._writers = lowering.token_count, lowering.writers
         self._closed_refs, self._updated_refs = lowering.closed_refs, lowering.updated_refs
         self._unflatten = lowering.result_tree.unflatten
@@ -164,20 +166,20 @@ def _in_native_order(leaf: Any) -> Any:
     return leaf.astype(leaf.dtype.newbyteorder()) if is_swapped else leaf
 
 
-def _snapshot(lowering: private.Lowering) -> list[Array]:
-    """The values of the closed-over constants. NumPy's are copied, since their owner may change them."""
-    values = [private.reader(constant)(constant) for constant in lowering.constants]
-    pairs = zip(lowering.constants, values, strict=True)
-    return [value if isinstance(constant, jax.Array) else frozen_copy(value) for constant, value in pairs]
+def _closed_over(lowering: private.Lowering) -> tuple[Array, ...]:
+    return tuple(private.reader(constant)(constant) for constant in lowering.constants)
 
 
-def _embed_constants(module: Module, first: int, values: list[Array]) -> None:
-    """Turn the parameters from number `first` on into constants, and renumber those that follow."""
+def _embed(module: Module, first: int, values: Sequence[Literal | Weight]) -> None:
+    """Turn the parameters from number `first` on into constants or weights, and renumber the rest."""
+    if not values:
+        return
     entry, builder = module.entry, Builder(module.entry)
     for offset, old in enumerate(entry.parameters[first:]):
         builder.metadata = old.metadata
         if offset < len(values):
-            new = builder.constant(values[offset])
+            op = ops.WEIGHT if isinstance(values[offset], Weight) else ops.CONSTANT
+            new = builder.emit(op, attrs=values[offset], shape=old.shape)
         else:
             new = builder.parameter(first + offset - len(values), old.shape)
         new.name = old.name

@@ -18,6 +18,11 @@ def emit_object(text: str, target: Target) -> bytes:
     return bytes(run_aside(partial(_emit, text, target, llvm.TargetMachine.emit_object)))
 
 
+def emit_joined_object(text: str, parts: Mapping[str, str], entry: str, target: Target) -> bytes:
+    """Each part exports only `entry`, which `text` calls by the part's key. All of a part ends up private."""
+    return bytes(run_aside(partial(_emit_joined, text, parts, entry, target)))
+
+
 def emit_assembly(text: str, target: Target) -> str:
     return str(run_aside(partial(_emit, text, target, llvm.TargetMachine.emit_assembly)))
 
@@ -84,6 +89,19 @@ def _emit(text: str, target: Target, emit: Callable[[Any, Any], object]) -> Any:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         _optimize(module, machine)
         return emit(machine, module)
+
+
+def _emit_joined(text: str, parts: Mapping[str, str], entry: str, target: Target) -> Any:
+    machine = _machine(target)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        _optimize(module, machine)
+        for name, part_text in parts.items():
+            part = llvm.parse_assembly(part_text, context)
+            _optimize(part, machine)
+            part.get_function(entry).name = name
+            module.link_in(part)  # Which frees it.
+            module.get_function(name).linkage = "internal"
+        return machine.emit_object(module)
 
 
 def _optimize(module: Any, machine: Any) -> None:

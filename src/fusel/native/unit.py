@@ -19,6 +19,7 @@ class Unit:
         self._constants: list[str] = []
         self._shared: dict[Hashable, str] = {}
         self.imports: dict[int, str] = {}
+        self.attributes = ""  # LLVM's, for every function.
 
     def define(
         self, name: str, parameters: Sequence[Type], result: Type | None = None, *, is_exported: bool = False
@@ -28,10 +29,10 @@ class Unit:
         self._functions[name] = function, is_exported
         return function
 
-    def export_only(self, symbol: str) -> None:
+    def export_only(self, *symbols: str) -> None:
         """Make every other function private."""
         self._functions = {
-            name: (function, name == symbol) for name, (function, _) in self._functions.items()
+            name: (function, name in symbols) for name, (function, _) in self._functions.items()
         }
 
     def shared_function(
@@ -66,14 +67,23 @@ class Unit:
             f"@{name} = internal global [{byte_size} x i8] zeroinitializer, align {alignment}"
         )
 
+    def define_section(self, name: str, section: str, content: bytes) -> None:
+        """Read-only bytes in a section of the object that holds nothing else."""
+        self._constants.append(
+            f'@{name} = internal constant {_array(content)}, section "{section}", align 64'
+        )
+
+    def define_machine_code(self, name: str, parameters: Sequence[Type], result: Type, code: bytes) -> None:
+        """A whole function, for instructions that LLVM has no name for."""
+        types = ", ".join(type.text for type in parameters)
+        header = f"internal {result.text} @{name}({types}) naked noinline nounwind prologue {_array(code)}"
+        self._declarations[name] = f"define {header} {{\nunreachable\n}}"
+
     def text(self) -> str:
         parts = [f'target triple = "{self.target.triple}"', *self._constants]
         parts += [f"@{name} = external global i8" for name in self.imports.values()]
         for content, ref in self._data.items():
-            escaped = "\\" + content.hex("\\") if content else ""
-            parts.append(
-                f'{ref} = private unnamed_addr constant [{len(content)} x i8] c"{escaped}", align 64'
-            )
+            parts.append(f"{ref} = private unnamed_addr constant {_array(content)}, align 64")
         parts += [text for name, text in self._declarations.items() if name not in self._functions]
         for name, (function, is_exported) in self._functions.items():
             result = function.result.text if function.result else "void"
@@ -83,4 +93,9 @@ class Unit:
         return "\n".join(parts) + "\n"
 
     def _header(self, name: str, signature: str, is_exported: bool) -> str:
-        return f"{'' if is_exported else 'internal '}{signature} nounwind"
+        return f"{'' if is_exported else 'internal '}{signature} nounwind{self.attributes}"
+
+
+def _array(content: bytes) -> str:
+    escaped = "\\" + content.hex("\\") if content else ""
+    return f'[{len(content)} x i8] c"{escaped}"'
