@@ -80,7 +80,7 @@ class Jitted(Generic[Result]):
     def _lower_call(self, /, *args: Any, **kwargs: Any) -> Any:
         """For a GPU too, fusel compiles what JAX lowers for the CPU."""
         with nullcontext() if self._device == "cpu" else jax.default_device(jax.devices("cpu")[0]):
-            return self._traceable.lower(*args, **kwargs)
+            return private.lower_for_fusel(self._traceable.trace(*args, **kwargs))
 
     def _call_converted(
         self,

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -120,6 +120,27 @@ def writer(aval: Any, sharding: Any, is_committed: bool) -> Writer:
 
 def overwrite(ref: Any, value: Any) -> None:
     ref._refs._buf._replace_with(value)
+
+
+def _left_whole(primitive: Any, operation: Any) -> tuple[Any, Any]:
+    def rule(context: Any, x: Any, **parameters: Any) -> Any:
+        if np.issubdtype(context.avals_in[0].dtype, np.complexfloating):
+            return [operation(x)]
+        return mlir._lowerings[primitive].rule(context, x, **parameters)
+
+    return primitive, rule
+
+
+# On complex numbers, JAX expands these into formulas that overflow where the result fits.
+_OWN_FUNCTIONS: Any = (
+    _left_whole(jax.lax.sin_p, stablehlo.sine),
+    _left_whole(jax.lax.cos_p, stablehlo.cosine),
+    _left_whole(jax.lax.logistic_p, stablehlo.logistic),
+)
+
+
+def lower_for_fusel(traced: Any) -> Any:
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=_OWN_FUNCTIONS))
 
 
 @dataclass(frozen=True)
@@ -261,6 +282,8 @@ def register_backend(api: object) -> None:
     def lower_as_cpu(*args: Any, platforms: Sequence[str], backend: Any, **kwargs: Any) -> Any:
         if PLATFORM in platforms:
             platforms, backend = ["cpu" if name == PLATFORM else name for name in platforms], None
+            if not (given := kwargs["lowering_parameters"]).override_lowering_rules:
+                kwargs["lowering_parameters"] = replace(given, override_lowering_rules=_OWN_FUNCTIONS)
         return lower(*args, platforms=platforms, backend=backend, **kwargs)
 
     # PJRT has no way to pass a Python callable, so the compile options carry a ticket for them.

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusel.analysis.reducers import multiplies_floats, only_picks
 from fusel.hlo import ops
 from fusel.hlo.dtype import Array, DType, integer_limits
 from fusel.hlo.module import Computation
 from fusel.hlo.ops import OpDef
+from fusel.index.expr import Variable
 from fusel.loops import ir
 from fusel.loops.elements import element_constant
 from fusel.loops.elementwise import emit_computation
@@ -20,7 +22,9 @@ _COMMUTATIVE = (ops.ADD, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR
 
 
 def commutative_operations(reducer: Computation) -> list[OpDef] | None:
-    """The operation of each result, if each is a commutative one of its own two parameters."""
+    """The operation of each result, if each takes its own two parameters, and in any order of terms."""
+    if multiplies_floats(reducer):
+        return None
     roots = reducer.root.operands if reducer.root.op is ops.TUPLE else (reducer.root,)
     parameters = reducer.parameters
     for number, root in enumerate(roots):
@@ -37,20 +41,37 @@ def identity(op: OpDef, dtype: DType) -> Array:
     return np.array(values.get(op, 0), dtype.numpy)
 
 
+def _tells_order(term: ir.Node, reduced: Sequence[Variable]) -> bool:
+    """Whether the term is larger at each point of the reduced axes than at the one before."""
+    if not isinstance(term, ir.Position) or term.operands or term.dtype is DType.PRED:
+        return False
+    least, most = integer_limits(term.dtype) if term.dtype.is_integer else (-(2**24), 2**24)
+    span = 0
+    for axis in reversed(reduced):
+        stride = term.expr.stride(axis) or 0
+        if axis.extent > 1 and stride <= span:
+            return False
+        span += stride * (axis.extent - 1)
+    return least <= term.expr.low and term.expr.high <= most
+
+
 class Reducer:
-    """Terms may be taken out of order if the reducer commutes, or carries their positions as argmax does.
+    """Terms may be taken out of order if the reducer commutes, or picks one with its position as argmax does.
 
     Partial results of the second kind are merged in order of position, so that the first of equals wins.
     """
 
-    def __init__(self, reduction: ir.Reduction) -> None:
+    def __init__(self, stage: ir.Stage) -> None:
+        reduction = stage.reduction
+        assert reduction
         self._computation = reduction.reducer
         self._initial = reduction.initial
         self._instruction = reduction.instruction
         operations = commutative_operations(reduction.reducer) if reduction.reducer else [ops.ADD]
         self._operations = list(zip(operations or (), reduction.initial, strict=False))
-        positions = (n for n, term in enumerate(reduction.terms) if isinstance(term, ir.Position))
-        self._position = None if operations else next(positions, None)
+        positions = (n for n, term in enumerate(reduction.terms) if _tells_order(term, stage.reduced))
+        is_selection = not operations and reduction.reducer and only_picks(reduction.reducer)
+        self._position = next(positions, None) if is_selection else None
         self.may_reorder = bool(operations) or self._position is not None
         self.is_float_sum = any(op is ops.ADD and node.dtype.is_float for op, node in self._operations)
         self.has_identity = bool(operations)

@@ -7,6 +7,7 @@ its length. Block sizes follow from shapes alone, so results do not depend on th
 import math
 from collections.abc import Sequence
 
+from fusel.analysis.reducers import only_picks
 from fusel.hlo import ops
 from fusel.hlo.attributes import Dimensions, Dot
 from fusel.hlo.build.builder import Builder
@@ -67,7 +68,7 @@ def _seeds(b: Builder, reduce: Instruction) -> Sequence[Instruction] | None:
     if operations := commutative_operations(reduce.called[0]):
         return [b.constant(identity(op, z.array.dtype)) for op, z in zip(operations, initial, strict=True)]
     sources = (x.operands[0] if x.op is ops.BROADCAST else x for x in reduce.operands[:count])
-    return initial if any(x.op is ops.IOTA for x in sources) else None
+    return initial if only_picks(reduce.called[0]) and any(x.op is ops.IOTA for x in sources) else None
 
 
 @rule(ops.DOT)

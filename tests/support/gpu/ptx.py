@@ -100,6 +100,9 @@ class _Function:
 
     def get(self, operand, type):
         machine_type = _llvm(type)
+        if operand in ("%globaltimer", "%clock64"):
+            self.module.declarations.add("declare i64 @random()")
+            return self.emit("call i64 @random()")
         if operand in self.local_arrays:
             return self.emit(f"ptrtoint ptr {self.slot(self.local_arrays[operand])} to i64")
         operand = self.module.symbols.get(operand, operand)

@@ -112,7 +112,7 @@ class _Nest:
         """One sweep for one block of results, which are summed in registers and then added to memory."""
         f, reduction, schedule = self.f, stage.reduction, self.schedule
         assert reduction
-        reducer = Reducer(reduction)
+        reducer = Reducer(stage)
         is_only_sweep = all(ranges[axis][1] == axis.extent for axis in stage.reduced)
         results = self.block(ranges, stage.axes)
         places = list(results.points())

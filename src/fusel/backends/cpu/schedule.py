@@ -50,7 +50,7 @@ class Schedule:
 
 def choose_schedule(stage: ir.Stage, cpu: Cpu, repeats: float) -> Schedule:
     """`repeats` is how often the stage is expected to run, which says how much code it deserves."""
-    reducer = Reducer(stage.reduction) if stage.reduction else None
+    reducer = Reducer(stage) if stage.reduction else None
     best = None
     for option in _vector_options(StageCosts(stage), reducer, cpu):
         for across, vectors, rows, work in _blocks(option, cpu):

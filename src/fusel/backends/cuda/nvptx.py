@@ -51,6 +51,12 @@ def block_index(f: Builder) -> Value:
     return f.pure_call("llvm.nvvm.read.ptx.sreg.ctaid.x", S32)
 
 
+def read_clocks(f: Builder) -> Value:
+    """The time, which may tick only once in a microsecond, mixed with this processor's cycles."""
+    time, cycles = (f.call(f"llvm.nvvm.read.ptx.sreg.{name}", U64) for name in ("globaltimer", "clock64"))
+    return time + (cycles << 32)
+
+
 def barrier(f: Builder) -> None:
     """Every thread of the block has to get here. Each then sees what all wrote before."""
     f.call("llvm.nvvm.barrier.cta.sync.aligned.all", None, f.constant(S32, 0))

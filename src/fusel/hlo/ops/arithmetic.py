@@ -35,10 +35,24 @@ def remainder(x: Array, y: Array) -> Any:
 
 def power(x: Array, y: Array) -> Any:
     """A negative power of an integer is 0, unless the base is 1 or -1."""
+    if x.dtype.kind == "c":
+        return _complex_power(wide(x), wide(y))
     if not DType.of(x.dtype).is_integer:
         return np.power(wide(x), wide(y))
     x, y = native(x), native(y)
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _complex_power(x: Array, y: Array) -> Any:
+    """NumPy's, but that a part which is exactly zero never makes a NaN of an infinity: 1 ** inf is 1."""
+    logarithm, exponent = np.log(x), np.empty(np.broadcast(x, y).shape, x.dtype)
+    (rr, ri), (ir, ii) = (
+        [np.where((p == 0) | (q == 0), 0, p * q) for q in (logarithm.real, logarithm.imag)]
+        for p in (y.real, y.imag)
+    )
+    exponent.real, exponent.imag = rr - ii, ri + ir
+    usual = np.power(x, y)
+    return np.where(np.isnan(usual) & (x != 0), np.exp(exponent), usual)
 
 
 def maximum(x: Array, y: Array) -> Any:

@@ -51,7 +51,8 @@ def _matrices(x: Array, batch: Dims, contracting: Dims) -> Array:
 def _contract(attrs: at.Dot, lhs: Array, rhs: Array) -> Array:
     """The products, with the batch, left and right axes each merged into one."""
     left = _matrices(lhs, attrs.lhs_batch_dims, attrs.lhs_contracting_dims)
-    return np.asarray(left @ _matrices(rhs, attrs.rhs_batch_dims, attrs.rhs_contracting_dims).swapaxes(1, 2))
+    right = _matrices(rhs, attrs.rhs_batch_dims, attrs.rhs_contracting_dims).swapaxes(1, 2)
+    return np.asarray(left @ right + 0)  # A sum starts from +0, but BLAS can turn a complex one's into -0.
 
 
 def _result(instruction: Instruction, dims: Dims) -> Shape:

@@ -158,8 +158,8 @@ def _solve(call: LapackCall, width: int, frame: Frame, item: Index) -> None:
         for i in rows.span():
             rows[i] = load_strided(f, rows.type, b, place(i) * between + first * within, within)
         for k in rows.span():
-            # As in BLAS, a reciprocal keeps the division off the chain from one unknown to the next.
-            solved = rows[k] if modes["diag"] == "U" else rows[k] * (1 / coefficient(k, k))
+            # BLAS multiplies by a reciprocal, which overflows for a subnormal pivot.
+            solved = rows[k] if modes["diag"] == "U" else rows[k] / coefficient(k, k)
             store_strided(f, solved, x, place(k) * between + first * within, within)
             for i in rows.span(k + 1):
                 rows[i] = f.multiply_add(-coefficient(i, k), solved, rows[i])

@@ -83,8 +83,8 @@ def multiply(z: Complex, w: Complex) -> Complex:
 def divide(z: Complex, w: Complex) -> Complex:
     """Smith's method, after halving what could overflow in a sum."""
     huge = 2.0 ** (_max_exponent(z.re) - 1)
-    half = where((_larger_part(z) >= huge) | (_larger_part(w) >= huge), z.re.like(0.5), 1)
-    (a, b), (c, d) = _scale(z, half), _scale(w, half)
+    above, below = (where(_larger_part(each) >= huge, z.re.like(0.5), 1) for each in (z, w))
+    (a, b), (c, d) = _scale(z, above), _scale(w, below)
     flat = abs(c) >= abs(d)
     major, minor = where(flat, c, d), where(flat, d, c)
     zero = major.equals(0) & minor.equals(0)
@@ -92,7 +92,7 @@ def divide(z: Complex, w: Complex) -> Complex:
     denominator = where(zero, 0, major + minor * ratio)
     numerator = select(flat, Complex(a + b * ratio, b - a * ratio), Complex(a * ratio + b, b * ratio - a))
     numerator = select(zero, z, numerator)
-    return Complex(numerator.re / denominator, numerator.im / denominator)
+    return _scale(Complex(numerator.re / denominator, numerator.im / denominator), below / above)
 
 
 def precedes(z: Complex, w: Complex, *, or_equal: bool = False) -> Term:
@@ -165,15 +165,24 @@ def _polar(radius: Term, angle: Term) -> Complex:
     )
 
 
-def _overflows_exp(x: Term) -> Term:
-    return x > (_max_exponent(x) - 1) * math.log(2)
+class _Growth:
+    """e^size may overflow where its product with a sine does not, so it is applied in 1, 2 or 4 parts."""
+
+    def __init__(self, size: Term) -> None:
+        limit = (_max_exponent(size) - 1) * math.log(2)
+        self._is_large, self._is_huge = size > limit, size > 2 * limit
+        self.share = where(self._is_huge, 0.25, where(self._is_large, size.like(0.5), 1))
+
+    def finish(self, z: Complex, part: Term) -> Complex:
+        """`z` has the first part in it."""
+        further = where(self._is_huge, part, 1)
+        return _scale(_scale(_scale(z, where(self._is_large, part, 1)), further), further)
 
 
 def exp(z: Complex) -> Complex:
-    # e^re may overflow where its product with a sine does not, so it is applied in two halves.
-    large = _overflows_exp(z.re)
-    radius = where(large, z.re * 0.5, z.re).apply(ops.EXPONENTIAL)
-    re, im = _scale(_polar(radius, z.im), where(large, radius, 1))
+    growth = _Growth(z.re)
+    radius = (z.re * growth.share).apply(ops.EXPONENTIAL)
+    re, im = growth.finish(_polar(radius, z.im), radius)
     no_angle = z.re.is_infinite() & ~z.im.is_finite()
     return Complex(
         where(no_angle, radius, re), where(z.im.equals(0), z.im, where(no_angle & (z.re < 0), 0, im))
@@ -203,9 +212,14 @@ def log1p(z: Complex) -> Complex:
 
 
 def power(z: Complex, w: Complex) -> Complex:
-    zero = z.like(0)
+    def times(x: Term, y: Term) -> Term:
+        """A zero here is exact, as the imaginary part of a real exponent is, and so outweighs an infinity."""
+        return where((x * y).is_nan() & (x.equals(0) | y.equals(0)), 0, x * y)
+
+    zero, (c, d) = z.like(0), log(z)
+    exponent = Complex(times(w.re, c) - times(w.im, d), times(w.re, d) + times(w.im, c))
     of_zero = select(w.re > 0, zero, Complex(z.re.like(math.nan), z.re.like(math.nan)))
-    return select(w.equals(zero), z.like(1), select(z.equals(zero), of_zero, exp(multiply(w, log(z)))))
+    return select(w.equals(zero), z.like(1), select(z.equals(zero), of_zero, exp(exponent)))
 
 
 def logistic(z: Complex) -> Complex:
@@ -219,12 +233,10 @@ def logistic(z: Complex) -> Complex:
 
 def _hyperbolic(z: Complex, with_cosine: OpDef, with_sine: OpDef) -> Complex:
     """f(re) cos(im) + i g(re) sin(im), where f and g are sinh and cosh in either order."""
-    large = _overflows_exp(abs(z.re))
-    x = where(large, z.re * 0.5, z.re)
-    # For large x, sinh(2x) and cosh(2x) are sinh(x) and cosh(x) times 2 cosh(x).
-    rest = where(large, x.apply(ops.COSH) * 2, 1)
-    re = x.apply(with_cosine) * z.im.apply(ops.COSINE) * rest
-    im = x.apply(with_sine) * z.im.apply(ops.SINE) * rest
+    growth = _Growth(abs(z.re))
+    x = z.re * growth.share
+    first = Complex(x.apply(with_cosine) * z.im.apply(ops.COSINE), x.apply(with_sine) * z.im.apply(ops.SINE))
+    re, im = growth.finish(first, x.apply(ops.COSH) * 2)  # For large x, that is e^|x|.
     no_angle, on_axis = ~z.im.is_finite(), z.re.equals(0)
     re = where(no_angle & z.re.is_infinite(), math.inf, re)
     if with_cosine is ops.SINH:
@@ -300,8 +312,19 @@ def atanh(z: Complex) -> Complex:
 
 
 def atan2(y: Complex, x: Complex) -> Complex:
-    """-i log((x + iy) / sqrt(x^2 + y^2))"""
-    return _over_i(log(divide(add(x, _times_i(y)), sqrt(add(multiply(x, x), multiply(y, y))))))
+    """-i log((x + iy) / sqrt(x^2 + y^2)), which a common scale does not change."""
+    larger = _larger_part(x).apply(ops.MAXIMUM, _larger_part(y))
+    _, root = _into_range(Complex(larger, larger))
+    x, y = (_scale(each, 1 / (root * root)) for each in (x, y))
+    p, q = add(x, _times_i(y)), subtract(x, _times_i(y))
+    quotient = divide(p, sqrt(add(multiply(x, x), multiply(y, y))))
+    # The logarithm's real part is log(|p| / |q|) / 2, and |p|^2 - |q|^2 need not be a difference of sums.
+    excess, above, below = (x.im * y.re - x.re * y.im) * 4, magnitude(p), magnitude(q)
+    smaller = above.apply(ops.MINIMUM, below)
+    ratio = abs(excess) / smaller / smaller
+    by_logs = (above.apply(ops.LOG) - below.apply(ops.LOG)) * 0.5
+    size = where(ratio.is_infinite(), by_logs, ratio.apply(ops.LOG_PLUS_ONE) * 0.25)
+    return Complex(quotient.im.apply(ops.ATAN2, quotient.re), -copy_sign(size, excess))
 
 
 Function = Callable[..., Complex]

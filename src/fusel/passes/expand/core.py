@@ -7,6 +7,7 @@
 - Elementwise operands have the result's dims, and a broadcast keeps its operand's axes in order.
 - The factors of a dot or convolution have the result's type; or else they are bf16 and it is f32, or they are
   s8, u8 or s16 and it is s32. An FFT is over the last axis only.
+- An `rng` draws the seed of a run.
 - Reducers, combiners and comparators hold only elementwise operations on scalars.
 - A custom call goes to LAPACK or to the host.
 """
@@ -24,6 +25,7 @@ from fusel.passes.expand.complex_numbers import is_complex
 from fusel.passes.expand.layouts import has_layout
 from fusel.passes.expand.narrow import STORAGE_OPS, index_operands, is_narrow, narrow_sort_keys
 from fusel.passes.expand.plain_forms import core_product_types
+from fusel.passes.expand.random_numbers import is_seed
 from fusel.passes.inline import is_elementwise
 
 _INPUTS = (ops.PARAMETER, ops.CONSTANT, ops.WEIGHT)
@@ -38,13 +40,14 @@ _ELEMENTWISE = tuple(op for op in ops.OPS.values() if op.is_elementwise and op n
 
 _TAKE_COMPLEX = frozenset((*_STRUCTURE, *_LINEAR_ALGEBRA))
 _TAKE_NARROW = frozenset((*_STRUCTURE, *_INDEXING, *_MOVEMENT, *_CARRYING, *STORAGE_OPS))
-_CORE_OPS = frozenset((*_TAKE_COMPLEX, *_TAKE_NARROW, *_COMPUTING, *_ELEMENTWISE, ops.AFTER_ALL))
+_CORE_OPS = frozenset((*_TAKE_COMPLEX, *_TAKE_NARROW, *_COMPUTING, *_ELEMENTWISE, ops.AFTER_ALL, ops.RNG))
 _PLAIN_TYPES = frozenset(dtype for dtype in DType if not dtype.is_narrow and not dtype.is_complex)
 
 # What else an operation has to satisfy, and what to call a failure.
 _FORMS: dict[OpDef, tuple[Callable[[Instruction], bool], str]] = {
     ops.BROADCAST: (lambda x: list(x.attrs.dimensions) == sorted(x.attrs.dimensions), "with unsorted axes"),
     ops.BITCAST_CONVERT: (lambda x: x.array.dims == x.operands[0].array.dims, "between widths"),
+    ops.RNG: (is_seed, "in compiled code"),
     ops.FFT: (lambda x: len(x.attrs.fft_length) == 1, "over several axes"),
     ops.CUSTOM_CALL: (lambda x: is_host_callback(x) or is_lapack_call(x), "with this target"),
     **dict.fromkeys(

@@ -1,12 +1,14 @@
 """Random numbers from the counter-based generators Threefry and Philox.
 
-`rng-bit-generator` gives the bits that XLA gives on a CPU. `rng` has no state to draw from, so it gets a
-seed that differs for each instruction and each iteration of the loops around it, but not between runs.
+`rng-bit-generator` gives the bits that XLA gives on a CPU. For `rng`, each run draws one seed, from which
+each instruction and each iteration of the loops around it gets its own.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import count
+
+import numpy as np
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
@@ -22,6 +24,7 @@ from fusel.hlo.shape import Dims, Shape
 from fusel.passes.rewrite import newest, remove_dead_code, replace, rule
 
 _WORD = Shape(DType.U64)
+_SEED_LOW, _SEED_HIGH = 1, 2**64 - 1
 
 
 def _counters(first: Term, dims: Dims) -> Term:
@@ -73,6 +76,13 @@ def generate_bits(b: Builder, instruction: Instruction[at.RngBitGenerator]) -> I
     return b.pack([b.concatenate([flatten(b, word.instruction) for word in state], 0), values.instruction])
 
 
+def is_seed(x: Instruction) -> bool:
+    """The one `rng` that backends provide: 64 bits that differ from run to run."""
+    if x.op is not ops.RNG or x.shape != _WORD:
+        return False
+    return [y.op is ops.CONSTANT and int(y.attrs.value) for y in x.operands] == [_SEED_LOW, _SEED_HIGH]
+
+
 def seed_random_numbers(module: Module) -> bool:
     """Replace each `rng`, handing seeds down through loops and conditionals as one more operand."""
     computations = module.computations()
@@ -85,7 +95,10 @@ def seed_random_numbers(module: Module) -> bool:
         ]
     if not draws[module.entry]:
         return False
-    seeds, sites = {module.entry: Builder(module.entry).full(_WORD, 0)}, count()
+    b = Builder(module.entry)
+    limits = (b.constant(np.array(limit, np.uint64)) for limit in (_SEED_LOW, _SEED_HIGH))
+    seeds = {module.entry: b.emit(ops.RNG, *limits, attrs=at.Rng(at.Distribution.UNIFORM), shape=_WORD)}
+    sites = count()
     for computation in reversed(computations):
         for x in draws[computation] if computation in seeds else ():
             b, before = Builder(computation, x.metadata), len(computation.instructions)

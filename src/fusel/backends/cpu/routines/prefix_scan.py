@@ -1,7 +1,7 @@
 """The kernel for a `reduce-window` that is a running total along one axis, in linear work.
 
-Like every reduction, it assumes that the reducer is associative and commutative. A float sum is carried in
-two parts, the current block's and the earlier blocks', so that no chain of additions is long.
+It assumes that the reducer is associative and commutative, unless that multiplies floats. A float sum is
+carried in two parts, the current block's and the earlier blocks', so that no chain of additions is long.
 """
 
 import math
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusel.analysis.prefix_scans import scanned_axis, simple_operation
+from fusel.analysis.reducers import multiplies_floats
 from fusel.hlo import ops
 from fusel.hlo.attributes import Window
 from fusel.hlo.module import Instruction
@@ -50,6 +51,7 @@ class _Scan:
         self.dtypes = [leaf.dtype for leaf in instruction.shape.leaves]
         self.types = [storage_type(dtype) for dtype in self.dtypes]
         self.is_float_sum = self.dtypes[0].is_float and simple_operation(instruction) is ops.ADD
+        self.is_ordered = multiplies_floats(self.reducer)
         self.element_bytes = sum(dtype.byte_size for dtype in self.dtypes)
         self.lanes = target.vector_bytes // max(dtype.byte_size for dtype in self.dtypes)
         self.vector_cycles = 2 if simple_operation(instruction) else 6 * len(self.reducer.instructions)
@@ -156,7 +158,9 @@ class _RowScanner:
         """`arrays` are the sources, the destinations and the addresses of the initial value."""
         scan, arity = self.scan, len(self.scan.types)
         sources, destinations, initials = (arrays[n * arity : (n + 1) * arity] for n in range(3))
-        lanes = min(scan.lanes, power_of_two_floor(self.most)) if self.most >= 4 else 1
+        lanes = (
+            min(scan.lanes, power_of_two_floor(self.most)) if self.most >= 4 and not scan.is_ordered else 1
+        )
         carry = _Carry(f, scan, scan.load(f, initials, 0), lanes, lanes)
         vectors = count >> lanes.bit_length() - 1
         with carry.steps(vectors, self.most // lanes) as step:
@@ -190,7 +194,7 @@ class _RowScanner:
 
 def _scan_rows(scan: _Scan, rows: int, length: int) -> Kernel:
     """A long row is totalled by segments, and the scan of those totals gives each segment its carry."""
-    cycles = 10 + length * scan.vector_cycles * 3 / scan.lanes
+    cycles = 10 + length * scan.vector_cycles * (2 if scan.is_ordered else 3 / scan.lanes)
 
     def scan_row(frame: Frame, row: Value) -> None:
         f = frame.f
@@ -199,7 +203,7 @@ def _scan_rows(scan: _Scan, rows: int, length: int) -> Kernel:
         ]
         _RowScanner(scan, length).emit(f, [*arrays, *scan.initials(frame)], length)
 
-    if length <= 2 * _SEGMENT or not threads_share_rows(rows, cycles):
+    if length <= 2 * _SEGMENT or scan.is_ordered or not threads_share_rows(rows, cycles):
         return Kernel((phase_over(scan_row, rows, cycles),))
 
     segments = ceiling(length, _SEGMENT)

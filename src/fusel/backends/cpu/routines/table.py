@@ -5,6 +5,7 @@ from fusel.backends.cpu.routines.fft import fft_kernel
 from fusel.backends.cpu.routines.linalg.calls import plan_call
 from fusel.backends.cpu.routines.linalg.fortran import fortran_kernel
 from fusel.backends.cpu.routines.prefix_scan import prefix_scan_kernel
+from fusel.backends.cpu.routines.seed import seed_kernel
 from fusel.backends.cpu.routines.sort import sort_kernel
 from fusel.backends.cpu.routines.top_k import topk_kernel
 from fusel.hlo import ops
@@ -14,7 +15,12 @@ from fusel.loops.linalg.calls import as_lapack_call, is_linear_algebra
 from fusel.loops.linalg.small import is_small, small_kernel
 from fusel.native.target import Target
 
-_ROUTINES: dict[ops.OpDef, Routine] = {ops.SORT: sort_kernel, ops.TOPK: topk_kernel, ops.FFT: fft_kernel}
+_ROUTINES: dict[ops.OpDef, Routine] = {
+    ops.SORT: sort_kernel,
+    ops.TOPK: topk_kernel,
+    ops.FFT: fft_kernel,
+    ops.RNG: seed_kernel,
+}
 
 
 def routine_for(instruction: Instruction) -> Routine | None:

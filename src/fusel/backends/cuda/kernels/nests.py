@@ -34,7 +34,7 @@ class _Reduction:
         self.team, self.f = team, team.f
         self.memory = memory
         self.stores, self.reduction = stage.stores, stage.reduction
-        self.reducer = Reducer(stage.reduction)
+        self.reducer = Reducer(stage)
         self.schedule = schedule
         self.slots_in_block = team.size // schedule.sharers
 

@@ -7,6 +7,7 @@ from fusel.backends.cuda.kernels.ffts import fft_kernel
 from fusel.backends.cuda.kernels.grids import Grid, refusal
 from fusel.backends.cuda.kernels.scans import scan_kernel
 from fusel.backends.cuda.kernels.sorts import sort_kernel
+from fusel.backends.cuda.nvptx import read_clocks
 from fusel.hlo import ops
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.lapack import fortran_name
@@ -15,10 +16,17 @@ from fusel.loops.linalg.calls import as_lapack_call, is_linear_algebra
 from fusel.loops.linalg.small import is_small, small_kernel
 from fusel.native.target import Target
 
+
+def _seed_kernel(instruction: Instruction, target: Target) -> Kernel:
+    """The clocks are all that differs between two replays of a graph."""
+    return Kernel((Grid(lambda frame: frame.f.store(read_clocks(frame.f), frame.results[0]), 1, threads=1),))
+
+
 # By now a `topk` has become sorts.
 _ROUTINES: dict[ops.OpDef, Routine] = {
     ops.SORT: sort_kernel,
     ops.FFT: fft_kernel,
+    ops.RNG: _seed_kernel,
 }
 
 

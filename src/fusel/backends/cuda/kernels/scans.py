@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from fusel.analysis.reducers import multiplies_floats
 from fusel.backends.cuda.kernels.grids import (
     Arrays,
     Grid,
@@ -72,7 +73,8 @@ class _Scan:
 
     def kernel(self) -> Kernel:
         rows = self.whole
-        if rows.length <= (_LONGEST_COLUMN if rows.inner >= WARP else _SHORT_ROW):
+        is_short = rows.length <= (_LONGEST_COLUMN if rows.inner >= WARP else _SHORT_ROW)
+        if is_short or multiplies_floats(self.reducer):
             return Kernel((grid_over(self._scan_alone, self.count),))
         return Kernel(tuple(self._grids(rows)), self.workspace.byte_size)
 

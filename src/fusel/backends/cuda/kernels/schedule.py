@@ -49,7 +49,7 @@ class Schedule:
 
 def choose_schedule(stage: ir.Stage, threads: int | None = None) -> Schedule:
     """For one block of `threads` that does all rounds or, by default, for a grid with a block for each."""
-    reducer = Reducer(stage.reduction) if stage.reduction else None
+    reducer = Reducer(stage) if stage.reduction else None
     results, terms = (math.prod(axis.extent for axis in axes) for axes in (stage.axes, stage.reduced))
     may_share = (
         reducer is not None
