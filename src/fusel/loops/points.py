@@ -8,6 +8,7 @@ from fusel.index.expr import ZERO, Expr, Variable, recombine
 from fusel.loops import ir
 from fusel.loops.elements import compute_type, element_constant, from_storage, storage_type, to_storage
 from fusel.loops.elementwise import emit_computation, emit_elementwise
+from fusel.loops.gathers import look_up
 from fusel.loops.indices import Indices
 from fusel.native.builder import Builder
 from fusel.native.types import S32, S64, U32, U64, Type
@@ -141,10 +142,26 @@ class Block:
         elif stride and abs(stride) <= min(WIDEST_SHUFFLED_STRIDE, lanes // 2):
             value = self._read_shuffled(access, first, stride, lanes)
         else:
-            since = self._memory.unchanged.get(access.buffer)
-            places = self._lane_addresses(access, address, lanes)
-            value = self._f.pack([self._f.load(element, place, since=since) for place in places])
+            value = self._gather(access, address, lanes)
         return from_storage(value, access.dtype)
+
+    def _gather(self, access: ir.Access, address: Expr, lanes: int) -> Value:
+        f, element = self._f, storage_type(access.dtype)
+        varying = self._indices.vector_variables(address)
+        within = Expr(tuple(term for term in address.terms if not term[0].variables.isdisjoint(varying)), 0)
+        if all(isinstance(atom, Variable) for atom, _ in within.terms):  # So all between its bounds exists.
+            table, span = address - within + within.low, within.high - within.low + 1
+
+            def read(start: int, length: int) -> Value:
+                return self._read(access, table + start, element.vector(length))
+
+            value = look_up(f, read, element, span, self._indices.value(within - within.low))
+            if value is not None:
+                return value
+        since = self._memory.unchanged.get(access.buffer)
+        return f.pack(
+            [f.load(element, at, since=since) for at in self._lane_addresses(access, address, lanes)]
+        )
 
     def store(self, access: ir.Access, value: Value, point: Point) -> None:
         f, address = self._f, self._bound(access, point)

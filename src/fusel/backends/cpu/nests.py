@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.prefetching import NextPanel
+from fusel.backends.cpu.scatters import plan_chunks
 from fusel.backends.cpu.schedule import Schedule, choose_schedule
 from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
@@ -25,6 +26,11 @@ def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel:
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
             nest.emit_reduction()
+        elif chunked := plan_chunks(nest.stage, cpu, repeats):
+            chunk_repeats = repeats * nest.stage.point_count / math.prod(chunked.steps.values())
+            for chunk in nest.loops(nest.stage.axes, nest.whole, chunked.steps):
+                for part in chunked.parts(memory, chunk, panel()):
+                    _Nest(memory, merge_axes(part), cpu, chunk_repeats, panel).emit_stores()
         else:
             nest.emit_stores()
 
