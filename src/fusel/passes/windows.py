@@ -6,75 +6,145 @@ Their inner loops then have no edges to test, and fusion decides whether the pad
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.hlo import ops
-from fusel.hlo.attributes import Convolution, Window, WindowAxis
+from fusel.hlo.attributes import Convolution, Gather, Window, WindowAxis
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.build.padding import interleave, pad_for_window
+from fusel.hlo.build.padding import pad_for_window
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
+from fusel.loops.sizes import ceiling
 from fusel.passes.rewrite import rule
 
-_MOST_PHASES = 16
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring places in a dilated axis's period that read the same elements, with different taps."""
+
+    window: WindowAxis  # Of no size where no tap meets an element.
+    taps: tuple[range, ...]  # For each place.
 
 
 @rule(ops.CONVOLUTION)
 def split_transposed_convolution(b: Builder, convolution: Instruction[Convolution]) -> Instruction | None:
-    """convolution(x dilated, k) -> interleave(convolution(x, the taps of k that meet x) for each phase)
+    """convolution(x dilated, k) -> convolution(x, the taps of k that meet x), with the phases as features
 
-    The products with the zeros between the elements of x are not computed at all.
+    The products with the zeros between the elements of x are not computed at all. An axis has few runs of
+    phases, whatever its stride, and each combination of them is one convolution.
     """
     (x, kernel), attrs, shape = convolution.operands, convolution.attrs, convolution.array
-    steps = [axis.lhs_dilate for axis in attrs.window]
-    is_plain = all(
-        a.lhs_dilate == 1 or (a.stride, a.rhs_dilate, a.rhs_reversal) == (1, 1, False) for a in attrs.window
-    )
-    if not 1 < math.prod(steps) <= _MOST_PHASES or not is_plain:
+    if all(axis.lhs_dilate == 1 for axis in attrs.window):
         return None
-    counts = [-(-shape.dims[axis] // step) for axis, step in zip(attrs.out[2:], steps, strict=True)]
     lengths = [x.array.dims[axis] for axis in attrs.lhs[2:]]
-    by_axis = [_phases(*each) for each in zip(attrs.window, lengths, counts, strict=True)]
+    by_axis = list(map(_runs, attrs.window, lengths, (shape.dims[axis] for axis in attrs.out[2:])))
+    periods = {
+        axis: sum(len(run.taps) for run in runs) for axis, runs in zip(attrs.out[2:], by_axis, strict=True)
+    }
+    counts = [ceiling(dim, periods.get(axis, 1)) for axis, dim in enumerate(shape.dims)]
     widest = [
-        WindowAxis(1, pad_low=max(w.pad_low for _, w in phases), pad_high=max(w.pad_high for _, w in phases))
-        for phases in by_axis
+        WindowAxis(
+            1, pad_low=max(r.window.pad_low for r in runs), pad_high=max(r.window.pad_high for r in runs)
+        )
+        for runs in by_axis
     ]
     padded = _pad_spatially(b, x, attrs, widest)
-    dims = tuple(
-        dict(zip(attrs.out[2:], counts, strict=True)).get(n, dim) for n, dim in enumerate(shape.dims)
-    )
-    parts = []
-    spatial = sorted(range(len(steps)), key=attrs.out[2:].__getitem__)  # As the result has them.
-    for chosen in itertools.product(*(by_axis[n] for n in spatial)):
-        phase = [chosen[spatial.index(n)] for n in range(len(steps))]
-        if any(window.size == 0 for _, window in phase):
-            parts.append(b.full(shape.with_dims(dims), 0))
-            continue
-        image, taps = padded, kernel
-        for n, ((first, window), most) in enumerate(zip(phase, widest, strict=True)):
-            stop = most.pad_low + lengths[n] + window.pad_high
-            image = b.slice_axis(image, attrs.lhs[2 + n], most.pad_low - window.pad_low, stop)
-            taps = b.slice_axis(taps, attrs.rhs[2 + n], first, attrs.window[n].size, steps[n])
-        plain = replace(attrs, window=_unpadded(tuple(window for _, window in phase)))
-        parts.append(b.emit(ops.CONVOLUTION, image, taps, attrs=plain, shape=shape.with_dims(dims)))
-    periods = dict(zip(attrs.out[2:], steps, strict=True))
-    return b.slice(
-        interleave(b, parts, [periods.get(n, 1) for n in range(shape.rank)]), (0,) * shape.rank, shape.dims
-    )
+
+    def convolve(runs: Sequence[_Run]) -> Instruction:
+        """Each axis of the result is followed by one for its phases."""
+        phases = {axis: len(run.taps) for axis, run in zip(attrs.out[2:], runs, strict=True)}
+        dims = [size for axis, count in enumerate(counts) for size in (count, phases.get(axis, 1))]
+        if not all(run.window.size for run in runs):
+            return b.full(shape.with_dims(tuple(dims)), 0)
+        image = padded
+        for axis, run, most, length in zip(attrs.lhs[2:], runs, widest, lengths, strict=True):
+            stop = most.pad_low + length + run.window.pad_high
+            image = b.slice_axis(image, axis, most.pad_low - run.window.pad_low, stop)
+        feature, groups = attrs.out[1], attrs.feature_group_count * attrs.batch_group_count
+        features = (groups, *phases.values(), counts[feature] // groups)
+        plain = b.emit(
+            ops.CONVOLUTION,
+            image,
+            _taps_as_features(b, kernel, attrs, runs, groups),
+            attrs=replace(attrs, window=_unpadded(tuple(run.window for run in runs))),
+            shape=shape.with_dims((*counts[:feature], math.prod(features), *counts[feature + 1 :])),
+        )
+        split = b.reshape(plain, (*counts[:feature], *features, *counts[feature + 1 :]))
+        order = []
+        for axis in range(shape.rank):
+            own = axis + (len(features) - 1) * (axis > feature)
+            order += [own, feature + len(features) - 1] if axis == feature else [own]
+            order += [feature + 1 + attrs.out[2:].index(axis)] if axis in phases else []
+        return b.reshape(b.transpose(split, order), dims)
+
+    def join(chosen: tuple[_Run, ...]) -> Instruction:
+        if (number := len(chosen)) == len(by_axis):
+            return convolve(chosen)
+        return b.concatenate([join((*chosen, run)) for run in by_axis[number]], 2 * attrs.out[2 + number] + 1)
+
+    whole = b.reshape(join(()), [count * periods.get(axis, 1) for axis, count in enumerate(counts)])
+    return b.slice(whole, (0,) * shape.rank, shape.dims)
 
 
-def _phases(axis: WindowAxis, length: int, count: int) -> list[tuple[int, WindowAxis]]:
-    """For each place in the dilation's period, the first tap and the window that give `count` results."""
+def _runs(axis: WindowAxis, length: int, result_length: int) -> list[_Run]:
+    """Tap t of result r meets an element where lhs_dilate divides r * stride + t * rhs_dilate - pad_low."""
     step = axis.lhs_dilate
-    if step == 1:
-        return [(0, axis)]
-    phases = []
-    for phase in range(step):
-        first = (axis.pad_low - phase) % step
-        taps, low = len(range(first, axis.size, step)), (axis.pad_low - phase - first) // step
-        phases.append((first, WindowAxis(taps, pad_low=low, pad_high=count + taps - 1 - length - low)))
-    return phases
+    period, tap_step = step // math.gcd(step, axis.stride), step // math.gcd(step, axis.rhs_dilate)
+    stride, dilation = axis.stride * period // step, axis.rhs_dilate * tap_step // step
+    firsts = {tap * axis.rhs_dilate % step: tap for tap in range(min(tap_step, axis.size))}
+
+    def read(phase: int) -> tuple[WindowAxis, range]:
+        corner = phase * axis.stride - axis.pad_low
+        if (first := firsts.get(-corner % step)) is None:
+            return WindowAxis(0), range(0)
+        taps, start = range(first, axis.size, tap_step), (corner + first * axis.rhs_dilate) // step
+        stop = start + (ceiling(result_length, period) - 1) * stride + (len(taps) - 1) * dilation + 1
+        return WindowAxis(
+            len(taps), stride, pad_low=-start, pad_high=stop - length, rhs_dilate=dilation
+        ), taps
+
+    phases = itertools.groupby(map(read, range(min(period, result_length))), key=lambda phase: phase[0])
+    return [_Run(window, tuple(taps for _, taps in run)) for window, run in phases]
+
+
+def _taps_as_features(
+    b: Builder, kernel: Instruction, attrs: Convolution, runs: Sequence[_Run], groups: int
+) -> Instruction:
+    """The kernel of one combination of runs. Its features count groups, then phases, then old features."""
+    kernel = b.reverse(
+        kernel, [n for n, w in zip(attrs.rhs[2:], attrs.window, strict=True) if w.rhs_reversal]
+    )
+    if all(len(run.taps) == 1 for run in runs):
+        for axis, (taps,) in zip(attrs.rhs[2:], (run.taps for run in runs), strict=True):
+            kernel = b.slice_axis(kernel, axis, taps.start, taps.stop, taps.step)
+        return kernel
+    # One gather, which fusion stores: the convolution then sees a single long axis of features.
+    feature, dims, count = attrs.rhs[0], kernel.array.dims, len(runs)
+    grid = np.indices([run.window.size for run in runs] + [len(run.taps) for run in runs])
+    table = np.stack(
+        [np.array(run.taps, np.int32)[grid[count + n], grid[n]] for n, run in enumerate(runs)], -1
+    )
+    spatial = sorted(range(count), key=attrs.rhs[2:].__getitem__)
+    before = sum(axis < feature for axis in attrs.rhs[2:])
+    table = table.transpose(*spatial[:before], *range(count, 2 * count), *spatial[before:], 2 * count)
+    split = (*dims[:feature], groups, dims[feature] // groups, *dims[feature + 1 :])
+    mapped = tuple(axis + (axis > feature) for axis in attrs.rhs[2:])
+    gather = Gather(
+        offset_dims=tuple(n + count * (n > feature) for n in range(len(split)) if n not in mapped),
+        collapsed_slice_dims=tuple(sorted(mapped)),
+        start_index_map=mapped,
+        index_vector_dim=2 * count,
+        slice_sizes=tuple(1 if axis in mapped else dim for axis, dim in enumerate(split)),
+    )
+    picked = b.emit(
+        ops.GATHER, b.reshape(kernel, split), b.constant(np.ascontiguousarray(table)), attrs=gather
+    )
+    sizes = {axis: run.window.size for axis, run in zip(attrs.rhs[2:], runs, strict=True)}
+    sizes[feature] = dims[feature] * math.prod(len(run.taps) for run in runs)
+    return b.reshape(picked, [sizes.get(axis, dim) for axis, dim in enumerate(dims)])
 
 
 @rule(ops.CONVOLUTION)
