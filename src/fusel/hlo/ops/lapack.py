@@ -17,6 +17,8 @@ from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Dims, Shape
 
 LARGEST_SIZE = 2**31 - 1  # LAPACK counts in 32 bits.
+SIGN_WEIGHT_RATIO = math.exp(-1 / 16)  # No root of a polynomial, so no vector with a pattern weighs 0.
+_SMALLEST_BATCH, _LONGEST_SMALL_SIDE = 8, 64
 PREFIXES = {DType.F32: "s", DType.F64: "d", DType.C64: "c", DType.C128: "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
 
@@ -205,3 +207,15 @@ def needs_finite_input(call: LapackCall) -> bool:
     return call.routine in ("gesdd", "gesvd", "geev", "gees") or (
         call.routine == "syevd" and call.sizes["n"] > 1
     )
+
+
+def has_fixed_signs(call: LapackCall) -> bool:
+    """Whether each eigenvector or left singular vector v is signed so that sum(v[i] * ratio**i) >= 0.
+
+    LAPACK's signs depend on how often it iterates, and batches of small real matrices do without it.
+    """
+    if call.routine not in ("syevd", "gesdd", "gesvd") or call.dtype.is_complex or call.modes["mode"] == "N":
+        return False
+    m, n = call.operands[0].dims
+    is_unique = m == n or call.modes["mode"] != "A"
+    return is_unique and call.count >= _SMALLEST_BATCH and min(m, n) >= 2 and max(m, n) <= _LONGEST_SMALL_SIDE

@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from fusel.hlo.dtype import Array
-from fusel.hlo.ops.lapack import LapackCall, fortran_name, needs_finite_input
+from fusel.hlo.ops.lapack import (
+    SIGN_WEIGHT_RATIO,
+    LapackCall,
+    fortran_name,
+    has_fixed_signs,
+    needs_finite_input,
+)
 
 Results = Sequence[Any]  # None for one that is not computed.
 
@@ -103,13 +109,21 @@ def _ormqr(routine: Any, call: LapackCall, a: Array, taus: Array, c: Array) -> R
 def _syevd(routine: Any, call: LapackCall, a: Array) -> Results:
     has_vectors = call.modes["mode"] == "V"
     values, vectors, info = routine(a, compute_v=has_vectors, lower=_is_lower(call))
-    return vectors if has_vectors else None, values, info
+    return vectors * _signs(call, vectors) if has_vectors else None, values, info
 
 
 def _svd(routine: Any, call: LapackCall, a: Array) -> Results:
     mode = call.modes["mode"]
     u, s, vt, info = routine(a, compute_uv=mode != "N", full_matrices=mode == "A")
-    return (None, s, None, None, info) if mode == "N" else (None, s, u, vt, info)
+    if mode == "N":
+        return None, s, None, None, info
+    return None, s, u * _signs(call, u), (vt.T * _signs(call, u)).T, info
+
+
+def _signs(call: LapackCall, vectors: Array) -> Array | int:
+    if not has_fixed_signs(call):
+        return 1
+    return np.where(SIGN_WEIGHT_RATIO ** np.arange(len(vectors)) @ vectors < 0, -1, 1)
 
 
 def _geev(routine: Any, call: LapackCall, a: Array) -> Results:

@@ -11,6 +11,7 @@ from fusel.backends.cpu.routines.top_k import topk_kernel
 from fusel.hlo import ops
 from fusel.hlo.module import Instruction
 from fusel.loops.kernel import Kernel, Routine
+from fusel.loops.linalg.batched import batched_kernel, runs_across_batch
 from fusel.loops.linalg.calls import as_lapack_call, is_linear_algebra
 from fusel.loops.linalg.small import is_small, small_kernel
 from fusel.native.target import Target
@@ -33,4 +34,6 @@ def _linear_algebra_kernel(instruction: Instruction, target: Target) -> Kernel:
     call = as_lapack_call(instruction)
     if not call.count:
         return Kernel(())
+    if runs_across_batch(call, target):
+        return batched_kernel(call, target)
     return small_kernel(call, target) if is_small(call) else fortran_kernel(call, plan_call(call))

@@ -1,0 +1,54 @@
+"""Which calls run with one member of the batch in each lane, and their kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusel.hlo.ops.lapack import LapackCall, has_fixed_signs
+from fusel.loops.kernel import Frame, Kernel
+from fusel.loops.linalg.householder import factor_qr, form_q
+from fusel.loops.linalg.lanes import Group
+from fusel.loops.linalg.members import phase_over_members
+from fusel.loops.linalg.rows import Index
+from fusel.loops.linalg.spectra import decompose_singular, decompose_symmetric
+from fusel.loops.sizes import ceiling, power_of_two_ceiling
+from fusel.native.target import Target
+
+
+class _Algorithm(NamedTuple):
+    emit: Callable[[Group], None]
+    flops: float  # For each of m * n * k.
+    chain_cycles: float  # Of square roots and divisions that wait for each other, for each of k * k.
+
+
+_ALGORITHMS = {
+    "geqrf": _Algorithm(factor_qr, 2, 10),
+    "orgqr": _Algorithm(form_q, 2, 0),
+    "syevd": _Algorithm(decompose_symmetric, 9, 100),
+    "gesdd": _Algorithm(decompose_singular, 20, 200),
+    "gesvd": _Algorithm(decompose_singular, 20, 200),
+}
+_SIDE_PER_LANE = 12  # LAPACK's own vectors run along a side, and overtake one busy lane at about this length.
+_LONGEST_PAIRED_SIDE = 16  # Up to here two registers of members fit the cache, and hide each other's latency.
+
+
+def runs_across_batch(call: LapackCall, target: Target) -> bool:
+    if call.routine not in _ALGORITHMS or call.dtype.is_complex or call.sizes["k"] < 2:
+        return False
+    if call.modes.get("mode", "N") != "N":
+        return has_fixed_signs(call)
+    busy_lanes = min(call.count, target.vector_bytes // call.dtype.byte_size)
+    return max(call.operands[0].dims) <= _SIDE_PER_LANE * busy_lanes
+
+
+def batched_kernel(call: LapackCall, target: Target) -> Kernel:
+    algorithm, (m, n, k) = _ALGORITHMS[call.routine], (call.sizes[name] for name in "mnk")
+    lanes = target.vector_bytes // call.dtype.byte_size
+    registers = 2 if max(m, n) <= _LONGEST_PAIRED_SIDE and call.count >= 4 * lanes else 1
+    lanes = min(registers * lanes, power_of_two_ceiling(call.count))
+    flops = int(algorithm.flops * m * n * k)
+    cycles = registers * flops / 2 + algorithm.chain_cycles * k * k + lanes * m * n
+
+    def emit(frame: Frame, number: Index) -> None:
+        algorithm.emit(Group(call, lanes, frame, number))
+
+    return Kernel((phase_over_members(emit, ceiling(call.count, lanes), cycles),), flops=call.count * flops)
