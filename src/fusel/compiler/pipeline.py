@@ -16,6 +16,7 @@ from fusel.passes.fusion.stages import form_stages
 from fusel.passes.narrow_products import fit_narrow_products
 from fusel.passes.pipeline import Pass, Pipeline
 from fusel.passes.rewrite import RuleSet, apply_rules
+from fusel.passes.sibling_reductions import join_sibling_reductions
 from fusel.passes.simplify import PREPARE, SIMPLIFY
 
 _LOOP_RULES = RuleSet([batch_scanned_products, *windows.RULES, *concatenations.RULES, *long_reductions.RULES])
@@ -48,6 +49,7 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
 
 # The prologue is split off between `lowering_passes` and these.
 LOOP_PASSES = Pipeline(
+    join_sibling_reductions,  # Before long ones are split.
     shape_for_loops,  # After the simplifier, because it would undo these.
     note_trip_counts,
     store_state_by_component,

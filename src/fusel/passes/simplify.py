@@ -11,8 +11,18 @@ from fusel.analysis.ranges import Ranges
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Module
-from fusel.passes.algebra import arithmetic, contractions, conversions, empty, indexing, shapes, slices
+from fusel.passes.algebra import (
+    arithmetic,
+    contractions,
+    conversions,
+    empty,
+    indexing,
+    partial_results,
+    shapes,
+    slices,
+)
 from fusel.passes.algebra.bounds import range_rules
+from fusel.passes.control import accumulation
 from fusel.passes.control.conditionals import decide_conditional, select_trivial_branches, shrink_conditional
 from fusel.passes.control.hoist import hoist_invariants
 from fusel.passes.control.loop_state import forward_invariant, shrink_state
@@ -38,6 +48,7 @@ _LOCAL_RULES = (
     *arithmetic.RULES,
     *contractions.RULES,
     *indexing.RULES,
+    *partial_results.RULES,
     fold_constant,  # After the others, which keep broadcasts small and cost less than the interpreter.
     flatten_loop,  # The rules for control flow need this form.
     flatten_conditional,
@@ -67,6 +78,7 @@ class _Simplifier:
                 Rule(CONTROL_FLOW, self.settle_callees),
                 hoist_invariants,  # Last, because these judge a computation by what is left in it.
                 select_trivial_branches,
+                *accumulation.RULES,
             ]
         )
 

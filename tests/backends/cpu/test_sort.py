@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.kernels import compile_root, target_with
 
+from fusel.analysis.sort_keys import find_keys
 from fusel.backends.cpu.routines.sort import sort_kernel
-from fusel.backends.cpu.routines.sort_keys import find_keys
 from fusel.hlo.dtype import DTYPES_BY_TEXT
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.text.parser import parse_hlo

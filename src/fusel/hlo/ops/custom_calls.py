@@ -11,9 +11,9 @@ from typing import Any, cast
 import numpy as np
 
 from fusel.errors import ExecutionError, UnsupportedError, VerifyError
-from fusel.hlo.attributes import CustomCall, Sort
+from fusel.hlo.attributes import Comparison, CustomCall, Sort
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.module import Instruction
+from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.definition import Evaluator, Value
 from fusel.hlo.ops.lapack import PREFIXES, read_call
 from fusel.hlo.ops.lapack_references import evaluate_lapack, solve_perturbed
@@ -291,6 +291,15 @@ def _top_k(evaluator: Evaluator, call: Call, x: Array) -> Value:
     return _nest_like_result(call, ops.TOPK.evaluate(evaluator, top_k, x))
 
 
+def ranking(call: Call) -> Computation:
+    """The comparator of an approximate top-k. A plain one places NaN and the two zeros as top-k does."""
+    comparator = call.called[0].clone()
+    root = comparator.root
+    if isinstance(root.attrs, Comparison) and root.operands[0].array.dtype.is_float:
+        root.attrs = Comparison(root.attrs.direction, total_order=True)
+    return comparator
+
+
 def _approximate_top_k(evaluator: Evaluator, call: Call, *values: Array) -> Value:
     """The exact answer, which meets every recall target."""
     from fusel.hlo import ops
@@ -298,7 +307,7 @@ def _approximate_top_k(evaluator: Evaluator, call: Call, *values: Array) -> Valu
     axis, results = int(read_config(call.attrs)["reduction_dim"]), call.shape.leaves
     inputs = call.operands[: len(results)]
     shape = TupleShape(tuple(x.shape for x in inputs)) if len(inputs) > 1 else inputs[0].shape
-    sort = Instruction(ops.SORT, shape, inputs, Sort((axis,), is_stable=True), call.called)
+    sort = Instruction(ops.SORT, shape, inputs, Sort((axis,), is_stable=True), [ranking(call)])
     ordered = ops.SORT.evaluate(evaluator, sort, *values[: len(inputs)])
     arrays = cast(tuple[Array, ...], ordered if isinstance(ordered, tuple) else (ordered,))
     return _nest_like_result(call, *(x.take(np.arange(results[0].dims[axis]), axis) for x in arrays))

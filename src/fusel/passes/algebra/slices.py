@@ -54,7 +54,7 @@ def constant_starts(starts: Sequence[Instruction], dims: Dims, sizes: Dims) -> l
 
 @rule(ops.SLICE)
 def simplify_slice(b: Builder, view: Instruction) -> Instruction | None:
-    """Drops a slice of everything, merges two slices, and slices before a broadcast."""
+    """Drops a slice of everything, merges two slices, and slices before a broadcast or a reverse."""
     x, attrs, sizes = view.operands[0], view.attrs, view.array.dims
     if x.array.dims == sizes:
         return x
@@ -67,6 +67,11 @@ def simplify_slice(b: Builder, view: Instruction) -> Instruction | None:
         axes = x.attrs.dimensions
         own = ([values[axis] for axis in axes] for values in (attrs.starts, attrs.limits, attrs.strides))
         return b.broadcast(b.slice(x.operands[0], *own), sizes, axes)
+    if x.op is ops.REVERSE and len(x.users) == 1:
+        starts = list(attrs.starts)
+        for axis in x.attrs.dimensions:
+            starts[axis] = x.array.dims[axis] - 1 - starts[axis] - (sizes[axis] - 1) * attrs.strides[axis]
+        return b.reverse(_take(b, x.operands[0], starts, sizes, attrs.strides), x.attrs.dimensions)
     if x.op is ops.IOTA and attrs.starts == (0,) and attrs.strides == (1,):
         return b.iota(view.array, 0)
     return None

@@ -95,6 +95,18 @@ def divide(z: Complex, w: Complex) -> Complex:
     return _scale(Complex(numerator.re / denominator, numerator.im / denominator), below / above)
 
 
+def _quotient(z: Complex, w: Complex) -> Complex:
+    """The squares of c64's parts are far inside the range of f64, so it needs no scaling and one division."""
+    if z.re.dtype is DType.F64:
+        return divide(z, w)
+    is_zero, most = w.equals(w.like(0)), float(np.finfo(np.float32).max)
+    # An infinite divisor gives a factor of 0, which an infinite numerator would turn into NaN.
+    finite = Complex(*(part.apply(ops.MINIMUM, most).apply(ops.MAXIMUM, -most) for part in w))
+    (a, b), (c, d), (x, y) = (each.to(DType.F64) for each in (z, finite, w))
+    numerator = select(is_zero, Complex(a, b), Complex(a * c + b * d, b * c - a * d))
+    return _scale(numerator, 1 / (x * x + y * y)).to(z.re.dtype)
+
+
 def precedes(z: Complex, w: Complex, *, or_equal: bool = False) -> Term:
     """Complex numbers are ordered by their real parts, then by their imaginary parts. A NaN has no place."""
     by_real = (z.re < w.re) & ~z.im.is_nan() & ~w.im.is_nan()
@@ -350,7 +362,7 @@ FUNCTIONS: dict[OpDef, Function] = {
     ops.COSH: cosh,
     ops.SINE: lambda z: _over_i(sinh(_times_i(z))),
     ops.COSINE: lambda z: cosh(_times_i(z)),
-    ops.DIVIDE: _in_f64(divide),
+    ops.DIVIDE: _quotient,
     ops.RSQRT: _in_f64(rsqrt),
     ops.CBRT: _in_f64(cbrt),
     ops.EXPONENTIAL_MINUS_ONE: _in_f64(expm1),

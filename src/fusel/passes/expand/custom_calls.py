@@ -61,7 +61,7 @@ def _top_k(b: Builder, call: Call) -> Sequence[Instruction]:
 def _approximate_top_k(b: Builder, call: Call) -> Sequence[Instruction]:
     axis, results = int(targets.read_config(call.attrs)["reduction_dim"]), call.shape.leaves
     order = at.Sort((axis,), is_stable=True)
-    ordered = b.emit(ops.SORT, *call.operands[: len(results)], attrs=order, called=call.called)
+    ordered = b.emit(ops.SORT, *call.operands[: len(results)], attrs=order, called=[targets.ranking(call)])
     return [b.slice_axis(x, axis, 0, results[0].dims[axis]) for x in b.unpack(ordered)]
 
 

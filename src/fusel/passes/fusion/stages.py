@@ -30,6 +30,7 @@ from fusel.passes.fusion.planar import has_short_rows, joins_components, planar
 _STAGE_OVERHEAD = 4  # In elements times instructions.
 _WORTH_STORING = 12  # A value this costly that has several users will be stored, so they only load it.
 _MOST_COPIED = 64  # Instructions that inlining may add to the code.
+_ELEMENTS_PER_COPIED = 1000  # And one more for every so many elements that are then not stored.
 _LARGEST_STAGE = 800
 _MOST_DIVISIONS = 16  # Alternating reshapes and transposes would multiply them without end.
 _MOST_PIECES = 4  # Of a concatenation whose users' code is repeated for each piece.
@@ -199,11 +200,10 @@ class _StageFormer:
             > count * (cost + store) + evaluations * self.machine.load_instructions + _STAGE_OVERHEAD
         ):
             return f"each element would be computed {evaluations / count:.3g} times"
-        return (
-            f"its code would be repeated in {len(uses)} places"
-            if (len(uses) - 1) * cost > _MOST_COPIED
-            else None
-        )
+        # More code is worth it for a large array, but not where elements would be computed twice as well.
+        allowed = _MOST_COPIED + (evaluations <= count) * min(_LARGEST_STAGE, count / _ELEMENTS_PER_COPIED)
+        is_too_long = (len(uses) - 1) * cost > allowed
+        return f"its code would be repeated in {len(uses)} places" if is_too_long else None
 
     def _is_last_chance(self, x: Instruction) -> bool:
         """Whether storing `x` spares a copy of an array that it reads and that is soon overwritten."""

@@ -9,9 +9,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from fusel.analysis.sort_keys import Key, find_keys
 from fusel.backends.cpu.routines.sort_keys import (
-    Key,
-    find_keys,
     ordered_integer,
     split_into_words,
     word_widths,
