@@ -25,11 +25,15 @@ def whole(*shape, seed=0):
 
 class Compiled:
     def __init__(self, program, *arguments, vector_bytes=None, **machine):
-        text = program if isinstance(program, str) else jax.jit(program).lower(*arguments).as_text()
+        if callable(program):
+            program = jax.jit(program).lower(*arguments).as_text()
         target = dataclasses.replace(host_cpu(), **machine)
         if vector_bytes:
             target = dataclasses.replace(target, vector_bytes=vector_bytes)
-        self.module, self.arguments = fusel.parse(text), jax.tree.leaves(arguments)
+        self.module, self.arguments = (
+            fusel.parse(program) if isinstance(program, str) else program,
+            jax.tree.leaves(arguments),
+        )
         self.compilation = Compilation(self.module, CpuBackend(), target, verify=True)
         self.image = self.compilation.image()
 

@@ -1,7 +1,7 @@
 """Evaluates the nodes of a stage on a block: the few vectors of points that one loop iteration handles."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusel.index.expr import ZERO, Expr, Variable, recombine
@@ -27,6 +27,7 @@ class Memory:
     indices: Indices
     pointers: dict[ir.Buffer, Value]
     unchanged: dict[ir.Buffer, Value]  # A snapshot for each buffer that the stage only reads.
+    shared: Collection[ir.Buffer] = ()  # Those that other threads touch too, in this kernel or in others.
 
 
 @dataclass
@@ -173,12 +174,13 @@ class Block:
             for lane, place in enumerate(self._lane_addresses(access, address, point.lanes)):
                 f.store(f.lane(value, lane), place)
 
-    def prefetch(self, access: ir.Prefetch, point: Point) -> None:
+    def prefetch(self, access: ir.Access, point: Point, *, is_written: bool = False) -> None:
         first, _ = self._progression(access, self._bound(access, point))
-        for offset in range(0, point.lanes, CACHE_LINE // access.dtype.byte_size):
+        lanes = 0 if self._indices.vector_variables(first) else point.lanes
+        for offset in range(0, lanes, CACHE_LINE // access.dtype.byte_size):
             if (access.buffer, first + offset) not in self._prefetched:
                 self._prefetched.add((access.buffer, first + offset))
-                self._f.prefetch(self._pointer(access, first + offset))
+                self._f.prefetch(self._pointer(access, first + offset), is_written=is_written)
 
     def _progression(self, access: ir.Access, address: Expr) -> tuple[Expr, int | None]:
         """The first lane's address and the step to the next, where the lanes are evenly spaced."""

@@ -111,13 +111,15 @@ def _divisions(stage: ir.Stage) -> Iterator[tuple[Variable, int]]:
                         yield cast(Variable, axis), size
 
 
-def merge_axes(stage: ir.Stage) -> ir.Stage:
+def merge_axes(stage: ir.Stage, apart: Variable | None = None) -> ir.Stage:
     """Make one loop of neighbours that every expression walks as one, and drop loops of one trip."""
     exprs = [node.expr for node in stage.nodes if node.expr.terms]
 
     def walk_as_one(outer: Variable, inner: Variable) -> bool:
         strides = ((expr.stride(outer), expr.stride(inner)) for expr in exprs)
-        return all(step is not None and leap == step * inner.extent for leap, step in strides)
+        return apart not in (outer, inner) and all(
+            step is not None and leap == step * inner.extent for leap, step in strides
+        )
 
     binding: dict[Variable, Expr] = {}
     axes: dict[Variable, list[Variable]] = {}

@@ -30,7 +30,7 @@ def in_words(stage: ir.Stage, machine: Machine) -> ir.Stage:
         words = Variable(axis.extent // group)
         parts = [substitute(stage, {axis: words.expr * group + n}, {axis: [words]}) for n in range(group)]
         terms = [_word([part.reduction.terms[side] for part in parts if part.reduction]) for side in (0, 1)]
-        stage = parts[0]
+        stage = replace(parts[0], reduced=tuple(a for a in parts[0].reduced if a.extent > 1) or (words,))
     else:  # A reshape has cut the axis of whole words in two. The rest of each word is then zero.
         terms = [ir.Word([term]) for term in reduction.terms]
     if reduction.terms[0].dtype.text != instruction.factors[0]:

@@ -58,9 +58,14 @@ class Builder(Function):
         size = self.coerce(byte_size, S64)
         self.call("llvm.memset.p0.i64", None, destination, self.constant(U8, byte), size, self._false)
 
-    def prefetch(self, address: Value, *, is_near: bool = True) -> None:
+    def prefetch(self, address: Value, *, is_near: bool = True, is_written: bool = False) -> None:
         """Start reading a line into the nearest cache, or else the second; any address is allowed."""
-        self.call("llvm.prefetch.p0", None, address, *(self.constant(S32, n) for n in (0, 2 + is_near, 1)))
+        self.call(
+            "llvm.prefetch.p0",
+            None,
+            address,
+            *(self.constant(S32, n) for n in (int(is_written), 2 + is_near, 1)),
+        )
 
     @property
     def _false(self) -> Value:

@@ -62,12 +62,18 @@ def split_prologue(module: Module) -> Split | None:
 
 def _worth_storing(values: FixedValues) -> list[Instruction]:
     sources, made_from = values.sources, _source_bytes(values)
+    laid_out: set[Instruction] = set()  # Kept, or the view by which the main program reads what is.
+    for x in sources:
+        if is_kept(x) or not laid_out.isdisjoint(x.operands):
+            laid_out.add(x)
 
     def pays(x: Instruction) -> bool:
         if x not in values.fixed or not isinstance(x.shape, Shape) or sources[x] != x.operands:
             return False
         return is_kept(x) or (
-            x.op not in _VIEWS and x.shape.byte_size <= max(made_from[x], _NEGLIGIBLE_BYTES)
+            x.op not in _VIEWS
+            and x not in laid_out
+            and x.shape.byte_size <= max(made_from[x], _NEGLIGIBLE_BYTES)
         )
 
     roots = {home.root for home in values.homes.values()}

@@ -136,8 +136,10 @@ class VectorCosts:
             self.finishing = 1 + 2 * math.log2(self.lanes)
         results = math.prod(axis.extent for axis in stage.axes)
         self.fixed = self.finishing * results / (self.lanes if vector in stage.axes else 1)
+        self.packing = 0.0
         if packed := costs.packed:
-            self.fixed += costs.point_count / costs.reuse(packed) / self.lanes * self._packing_cost(packed)
+            self.packing = costs.point_count / costs.reuse(packed) / self.lanes * self._packing_cost(packed)
+        self.fixed += self.packing
 
     def worth_packing(self) -> ir.Node | None:
         """What many results need, and is computed, strided or spread over more than the cache holds."""

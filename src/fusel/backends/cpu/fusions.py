@@ -4,14 +4,15 @@ A value that only those stages use lives in a buffer of one tile.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from fusel.analysis.packing import Interval, pack_intervals
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.nests import emit_stage
-from fusel.backends.cpu.prefetching import plan_prefetches
+from fusel.backends.cpu.prefetching import Lines, lines_of_stage, plan_prefetches
 from fusel.backends.cpu.tiling import choose_tiling, profile_stage
 from fusel.hlo.attributes import Fusion
 from fusel.hlo.module import Instruction
@@ -72,7 +73,7 @@ class TiledStages(FusedStages):
         return segments
 
     def _emit(self, segments: Sequence[Sequence[tuple[int, int, int]]], repeats: float, frame: Frame) -> None:
-        f, indices = frame.f, Indices(frame.f)
+        indices = Indices(frame.f)
         pointers = self._pointers(frame) | self._allocate_private(frame)
         panel_offset = frame.local_bytes
 
@@ -82,15 +83,11 @@ class TiledStages(FusedStages):
 
         busiest = max(self._members, key=lambda member: profile_stage(member.lowered, self._cpu).cycles)
         for tile, count in _tiles(frame, indices, segments, frame.task):
-            for member in self._members:
-                lowered, start = member.lowered, f.snapshot()
-                memory = Memory(
-                    f,
-                    indices,
-                    {buffer: pointers[key] for key, buffer in member.arrays()},
-                    dict.fromkeys(lowered.operands, start),
-                )
-                stage = self._restrict(member, tile)
+            stages = [self._restrict(member, tile) for member in self._members]
+            for number, (member, stage) in enumerate(zip(self._members, stages, strict=True)):
+                memory = self._memory(indices, member, pointers)
+                following = zip(self._members[number + 1 :], stages[number + 1 :], strict=True)
+                wanted_next = self._wanted_next(indices, pointers, following) if stage.is_product else []
                 if member is busiest and len(self._cut) == 1 and not stage.is_product:
                     (axis,) = self._cut
                     for key, ahead in plan_prefetches(
@@ -99,7 +96,30 @@ class TiledStages(FusedStages):
                         if key not in self._private:
                             memory.pointers[ahead.buffer] = pointers[key]
                             stage = replace(stage, stores=(*stage.stores, ahead))
-                emit_stage(memory, stage, self._cpu, repeats * count, panel)
+                emit_stage(memory, stage, self._cpu, repeats * count, panel, wanted_next)
+
+    def _memory(self, indices: Indices, member: Member, pointers: Mapping[Hashable, Value]) -> Memory:
+        f, is_cut = next(iter(pointers.values())).function, bool(self._cut)
+        return Memory(
+            f,
+            indices,
+            {buffer: pointers[key] for key, buffer in member.arrays()},
+            dict.fromkeys(member.lowered.operands, f.snapshot()),
+            [buffer for key, buffer in member.arrays() if is_cut and key not in self._private],
+        )
+
+    def _wanted_next(
+        self,
+        indices: Indices,
+        pointers: Mapping[Hashable, Value],
+        following: Iterable[tuple[Member, ir.Stage]],
+    ) -> list[Lines]:
+        """What the stages up to the next product would wait for, since they have little to compute."""
+        found = []
+        for member, stage in takewhile(lambda pair: not pair[1].is_product, following):
+            memory = self._memory(indices, member, pointers)
+            found += lines_of_stage(memory, stage, memory.shared)
+        return found
 
     def _restrict(self, member: Member, tile: Tile) -> ir.Stage:
         stage, digits = member.lowered.stage, profile_stage(member.lowered, self._cpu).digits

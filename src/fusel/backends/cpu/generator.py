@@ -6,14 +6,17 @@ from dataclasses import replace
 from fusel.backends.cpu.fusions import TiledStages
 from fusel.backends.cpu.link import KernelUnit, export_kernels, link_entry
 from fusel.backends.cpu.machine import Cpu
+from fusel.backends.cpu.packing import pack_weights
 from fusel.backends.cpu.routines.table import routine_for
 from fusel.backends.cpu.tiling import choose_tiling, profile_stage
-from fusel.hlo.module import Instruction
+from fusel.backends.cpu.winograd import use_winograd
+from fusel.hlo.module import Instruction, Module
 from fusel.loops import ir
 from fusel.loops.kernel import Routine
 from fusel.loops.lower import Lowered
 from fusel.loops.members import Member
 from fusel.native.backend import emit_assembly, emit_object
+from fusel.passes.channels_last import put_channels_last
 from fusel.passes.pipeline import Pass
 from fusel.planning.catalog import KernelCatalog
 from fusel.planning.thunks import ThunkProgram
@@ -21,12 +24,24 @@ from fusel.runtime.image import Image, SteppedImage
 
 
 class CpuGenerator:
-    passes: Sequence[Pass] = ()
     fewest_axes = 1
     spends_by_repeats = True
 
     def __init__(self, machine: Cpu) -> None:
         self.machine = machine
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        def lay_out_images(module: Module) -> bool:
+            return put_channels_last(module, self.machine.lanes)
+
+        def transform_convolutions(module: Module) -> bool:
+            return use_winograd(module, self.machine)
+
+        def pack_fixed_weights(module: Module) -> bool:
+            return pack_weights(module, self.machine)
+
+        return lay_out_images, transform_convolutions, pack_fixed_weights
 
     def is_large(self, lowered: Lowered) -> bool:
         return profile_stage(lowered, self.machine).cycles >= self.machine.parallel_cycles / 4

@@ -31,6 +31,10 @@ class Cpu(Machine):
     prefetched_streams: int = 8  # Rows read side by side that the hardware still follows.
 
     @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or not self.is_x86
+
+    @property
     def trusted_bytes(self) -> tuple[int, int, int]:
         """What each level holds for a kernel, beside its other operands and, in the last, other cores."""
         first, second, third = self.cache_bytes

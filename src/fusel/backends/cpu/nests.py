@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
-from fusel.backends.cpu.prefetching import NextPanel
+from fusel.backends.cpu.prefetching import Lines, next_panel, spread
 from fusel.backends.cpu.scatters import plan_chunks
 from fusel.backends.cpu.schedule import Schedule, choose_schedule
-from fusel.index.expr import ZERO, Variable, linearize
+from fusel.index.expr import ZERO, Expr, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
 from fusel.loops.reducers import Reducer
@@ -20,8 +21,15 @@ from fusel.native.value import Value
 Accumulators = dict[tuple[int, ...], list[list[function.Variable]]]  # By result point, then by way.
 
 
-def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel: Callable[[], Value]) -> None:
-    """`panel` gives the memory for a packed operand, if one is needed."""
+def emit_stage(
+    memory: Memory,
+    stage: ir.Stage,
+    cpu: Cpu,
+    repeats: float,
+    panel: Callable[[], Value],
+    wanted_next: Sequence[Lines] = (),
+) -> None:
+    """`panel` gives the memory for a packed operand. A reduction fetches what is `wanted_next` as it goes."""
     for region in cut_at_edges(stage):
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
@@ -31,6 +39,7 @@ def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel:
             for chunk in nest.loops(nest.stage.axes, nest.whole, chunked.steps):
                 for part in chunked.parts(memory, chunk, panel()):
                     _Nest(memory, merge_axes(part), cpu, chunk_repeats, panel).emit_stores()
+            nest.emit_reduction(wanted_next)
         else:
             nest.emit_stores()
 
@@ -89,14 +98,31 @@ class _Nest:
                     for point in block.points():
                         _run_point(block, point, nodes, stage.stores)
 
-    def emit_reduction(self) -> None:
+    def emit_reduction(self, wanted_next: Sequence[Lines]) -> None:
         stage, schedule = self.stage, self.schedule
         for sweep in self.loops(stage.reduced, self.whole, schedule.sweep):
             for outer in self.loops(schedule.outer, sweep, schedule.block):
                 packed = self._pack(schedule.packed, outer) if schedule.packed else stage
-                ahead = NextPanel(self.memory, stage, schedule, outer, self.cpu)
+                ahead = partial(
+                    self._fetch_panel, next_panel(self.memory, stage, schedule, outer, self.cpu), outer
+                )
                 for ranges in self.loops(schedule.inner, outer, schedule.block):
+                    loops = [
+                        *self._progress(stage.reduced, ranges, self.whole, schedule.sweep),
+                        *self._progress(schedule.outer + schedule.inner, ranges, self.whole, schedule.block),
+                    ]
+                    spread(self.memory, wanted_next, loops, is_hot=False)
                     self._reduce_block(packed, ranges, ahead)
+
+    def _progress(
+        self, axes: Sequence[Variable], ranges: Ranges, around: Ranges, steps: Mapping[Variable, int]
+    ) -> list[tuple[Expr, int, int]]:
+        return [(ranges[axis][0] - around[axis][0], around[axis][1], steps.get(axis, 1)) for axis in axes]
+
+    def _fetch_panel(self, sources: Sequence[Lines], panel: Ranges, step: Ranges) -> None:
+        if sources:
+            axes = self.schedule.inner + self.stage.reduced
+            spread(self.memory, sources, self._progress(axes, step, panel, self.schedule.block), is_hot=True)
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""
@@ -114,7 +140,7 @@ class _Nest:
         self.memory.unchanged[panel] = self.f.snapshot()
         return substitute(self.stage, {}, {}, stand_ins={node: ir.Load(panel, address)})
 
-    def _reduce_block(self, stage: ir.Stage, ranges: Ranges, ahead: NextPanel) -> None:
+    def _reduce_block(self, stage: ir.Stage, ranges: Ranges, ahead: Callable[[Ranges], None]) -> None:
         """One sweep for one block of results, which are summed in registers and then added to memory."""
         f, reduction, schedule = self.f, stage.reduction, self.schedule
         assert reduction
@@ -132,9 +158,13 @@ class _Nest:
             stored = [results.load(result, place) for result in reduction.results]
             return [f.select(is_first, *pair) for pair in zip(initial, stored, strict=True)]
 
+        # Another core may hold the lines, and giving them up takes as long as the block does.
+        is_far = schedule.shared is not None and reduction.results[0].buffer in self.memory.shared
         accumulators: Accumulators = {}
         for place in places:
             results.evaluate(prepared, place)
+            if is_far:
+                results.prefetch(reduction.results[0], place, is_written=True)
             if reducer.is_initial_neutral:
                 seeds = [place.values[node] for node in reduction.initial]
             else:
@@ -156,13 +186,18 @@ class _Nest:
                 results.store(result, total, place)
 
     def _accumulate(
-        self, stage: ir.Stage, reducer: Reducer, ranges: Ranges, accumulators: Accumulators, ahead: NextPanel
+        self,
+        stage: ir.Stage,
+        reducer: Reducer,
+        ranges: Ranges,
+        accumulators: Accumulators,
+        ahead: Callable[[Ranges], None],
     ) -> None:
         f, reduction = self.f, stage.reduction
         assert reduction
         nodes = _inputs(stage.stores, reduction.terms)
         for inner in self.loops(stage.reduced, ranges, self.schedule.block):
-            ahead.fetch_share(inner)
+            ahead(inner)
             block = self.block(inner, stage.reduced + stage.axes)
             turns = dict.fromkeys(accumulators, 0)
             for point in block.points():

@@ -1,15 +1,17 @@
 """Has a stage that is busy computing fetch the memory that would otherwise be waited for."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.schedule import Schedule
 from fusel.backends.cpu.tiling import profile_stage
-from fusel.index.expr import Binding, Expr, delinearize, linearize, recombine, weighted_sum
+from fusel.index.expr import ZERO, Binding, Expr, Variable, delinearize, linearize, recombine, weighted_sum
 from fusel.loops import ir
 from fusel.loops.elements import storage_type
+from fusel.loops.indices import Indices
 from fusel.loops.members import Member
 from fusel.loops.points import CACHE_LINE, Memory, Ranges
 from fusel.loops.sizes import ceiling
@@ -19,7 +21,7 @@ from fusel.native.value import Value
 
 _LEAST_BYTES = 1 << 20
 _FEWEST_LINES = 32
-_MOST_IN_A_STEP = 2  # Where rows are so few that more would be needed, memory is the limit anyway.
+_MOST_IN_A_STEP = 2
 _FRACTION = 1 << 12
 
 
@@ -48,44 +50,91 @@ def plan_prefetches(
             seen.add(key)
 
 
-class NextPanel:
-    """While a product's rows reuse one panel of weights, fetches what the next is made from.
+@dataclass(frozen=True)
+class Lines:
+    """Cache lines from `start` on, as counts and strides in bytes, outermost first."""
 
-    The lines are spread evenly over the steps of all the rows, since memory cannot deliver them in a burst.
+    start: Value
+    counts: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_written: bool
+
+    def share(self, total: int) -> int:
+        return ceiling(math.prod(self.counts), total)
+
+    def fetch(self, indices: Indices, number: Expr, total: int) -> None:
+        """The share of one step among `total`."""
+        f, each = self.start.function, self.share(total)
+        rate = ceiling(math.prod(self.counts) * _FRACTION, total * each)
+        with f.loop(0, each) if each > _MOST_IN_A_STEP else nullcontext() as counter:
+            for turn in range(each) if counter is None else [indices.variable(counter, each)]:
+                line = delinearize((number * each + turn) * rate // _FRACTION, self.counts)
+                # An unaligned run begins in a line that its neighbour brought, and ends in one more.
+                offset = weighted_sum(zip(line, self.strides, strict=True), CACHE_LINE - 1)
+                f.prefetch(indices.address(self.start, offset, U8), is_near=False, is_written=self.is_written)
+
+
+def lines_of(memory: Memory, access: ir.Access, first: Expr, lengths: Mapping[Variable, int]) -> list[Lines]:
+    """What a box of these lengths touches from the element `first` on; nothing if that is little."""
+    size = access.dtype.byte_size
+    strides = {axis: stride_between_edges(access, axis) or 0 for axis in lengths if axis in access.variables}
+    run_bytes, runs = size, []
+    for stride, length in sorted(
+        (stride * size, lengths[axis]) for axis, stride in strides.items() if stride > 0
+    ):
+        if stride <= max(run_bytes, CACHE_LINE):
+            run_bytes += stride * (length - 1)
+        elif length > 1:
+            runs.append((length, stride))
+    counts, steps = zip(*reversed(runs), (ceiling(run_bytes, CACHE_LINE), CACHE_LINE), strict=True)
+    if math.prod(counts) < _FEWEST_LINES:
+        return []
+    start = memory.indices.address(memory.pointers[access.buffer], first, storage_type(access.dtype))
+    return [Lines(start, counts, steps, not isinstance(access, ir.Load))]
+
+
+def lines_of_stage(memory: Memory, stage: ir.Stage, buffers: Collection[ir.Buffer]) -> list[Lines]:
+    """What one tile's part of a stage touches of these buffers."""
+    axes = stage.axes + stage.reduced
+    accesses = {access.buffer: access for access in stage.accesses if access.buffer in buffers}
+    return [
+        lines
+        for access in accesses.values()
+        if not any(isinstance(operand, ir.Start) for operand in access.operands)
+        for lines in lines_of(
+            memory,
+            access,
+            recombine(access.expr.substitute(dict.fromkeys(axes, ZERO))),
+            {axis: axis.extent for axis in axes},
+        )
+    ]
+
+
+def next_panel(memory: Memory, stage: ir.Stage, schedule: Schedule, panel: Ranges, cpu: Cpu) -> list[Lines]:
+    """What the panel after the one of these ranges is made from, if rows reuse each for long enough."""
+    if not schedule.shared or not stage.is_product or _shared_by_one_block(schedule):
+        return []
+    found, lengths = [], {axis: length for axis, (_, length) in panel.items()}
+    for load in ir.operands_first([schedule.shared]):
+        if isinstance(load, ir.Load) and load.buffer.byte_size > cpu.cache_bytes[0] and not load.operands:
+            first = recombine(load.expr.substitute(_next_origin(stage, schedule, panel)))
+            count = load.buffer.byte_size // load.dtype.byte_size  # After the last comes the first.
+            found += lines_of(memory, load, first % count, lengths)
+    return found
+
+
+def spread(
+    memory: Memory, sources: Sequence[Lines], loops: Sequence[tuple[Expr, int, int]], is_hot: bool
+) -> None:
+    """Fetch an even share in each trip of some loops, each given as its progress, length and step.
+
+    Memory cannot deliver a burst. Where a hot loop is too short for all of it, memory is the limit anyway.
     """
-
-    def __init__(self, memory: Memory, stage: ir.Stage, schedule: Schedule, panel: Ranges, cpu: Cpu) -> None:
-        """`panel` has the ranges of the present one."""
-        self._memory, self._schedule, self._panel = memory, schedule, panel
-        self._steps = [*schedule.inner, *stage.reduced]
-        self._sources: list[tuple[Value, list[tuple[int, int]]]] = []
-        shared = schedule.shared
-        if not shared or not stage.is_product or _shared_by_one_block(schedule):
-            return
-        for load in ir.operands_first([shared]):
-            if isinstance(load, ir.Load) and load.buffer.byte_size > cpu.cache_bytes[0] and not load.operands:
-                following = load.expr.substitute(_next_origin(stage, schedule, panel))
-                if lines := _lines(load, panel):
-                    count = load.buffer.byte_size // load.dtype.byte_size  # After the last comes the first.
-                    start = memory.indices.address(
-                        memory.pointers[load.buffer], recombine(following) % count, storage_type(load.dtype)
-                    )
-                    self._sources.append((start, lines))
-
-    def fetch_share(self, step: Ranges) -> None:
-        sizes = [self._schedule.block.get(axis, 1) for axis in self._steps]
-        counts = [ceiling(self._panel[axis][1], size) for axis, size in zip(self._steps, sizes, strict=True)]
-        taken = [(step[a][0] - self._panel[a][0]) // n for a, n in zip(self._steps, sizes, strict=True)]
-        number, total = linearize(taken, counts), math.prod(counts)
-        for start, lines in self._sources:
-            extents, strides = zip(*lines, strict=True)
-            each = ceiling(math.prod(extents), total)
-            rate = ceiling(math.prod(extents) * _FRACTION, total * each)
-            for turn in range(each if each <= _MOST_IN_A_STEP else 0):
-                line = delinearize((number * each + turn) * rate // _FRACTION, extents)
-                # An unaligned panel begins in a line that the last one brought, and ends in one more.
-                offset = weighted_sum(zip(line, strides, strict=True), CACHE_LINE - 1)
-                self._memory.f.prefetch(self._memory.indices.address(start, offset, U8), is_near=False)
+    counts = [ceiling(length, step) for _, length, step in loops]
+    for lines in sources:
+        if not is_hot or lines.share(math.prod(counts)) <= _MOST_IN_A_STEP:
+            number = linearize([done // step for done, _, step in loops], counts)
+            lines.fetch(memory.indices, number, math.prod(counts))
 
 
 def _shared_by_one_block(schedule: Schedule) -> bool:
@@ -101,20 +150,3 @@ def _next_origin(stage: ir.Stage, schedule: Schedule, panel: Ranges) -> Binding:
     tile, *following = delinearize(number + 1, [2, *counts])
     origin = {axis: position * size for axis, position, size in zip(axes, following, sizes, strict=True)}
     return origin | {axes[-1]: origin[axes[-1]] + tile * axes[-1].extent}
-
-
-def _lines(load: ir.Load, panel: Ranges) -> list[tuple[int, int]]:
-    """The cache lines that a panel reads, as counts and byte strides, outermost first. None for a few."""
-    spans = []
-    for axis in sorted(load.variables & panel.keys(), key=lambda axis: axis.serial):
-        stride = stride_between_edges(load, axis)
-        if stride and stride > 0:
-            spans.append((stride * load.dtype.byte_size, panel[axis][1]))
-    run_bytes, runs = load.dtype.byte_size, []
-    for stride, length in sorted(spans):
-        if stride <= max(run_bytes, CACHE_LINE):
-            run_bytes += stride * (length - 1)
-        elif length > 1:
-            runs.append((length, stride))
-    lines = [*reversed(runs), (ceiling(run_bytes, CACHE_LINE), CACHE_LINE)]
-    return lines if math.prod(count for count, _ in lines) >= _FEWEST_LINES else []

@@ -7,6 +7,7 @@ tiled transpose the one that makes strided loads cheap.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fusel.backends.cpu.costs import RowWork, StageCosts, VectorCosts
 from fusel.backends.cpu.machine import Cpu
@@ -48,22 +49,32 @@ class Schedule:
         )
 
 
+class Priced(NamedTuple):
+    score: float  # The cost, with the price of the code.
+    cost: float
+    option: VectorCosts
+    block: dict[Variable, int]
+
+
+def best_block(option: VectorCosts, repeats: float) -> Priced:
+    best = None
+    for across, vectors, rows, work in _blocks(option, option.cpu):
+        cost, size = option.estimate(work, across.extent if across else 1, vectors, rows)
+        score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
+        if best is None or score < best.score:
+            sizes = (option.vector, vectors * option.lanes), (across, rows)
+            best = Priced(score, cost, option, {axis: size for axis, size in sizes if axis})
+    assert best
+    return best
+
+
 def choose_schedule(stage: ir.Stage, cpu: Cpu, repeats: float) -> Schedule:
     """`repeats` is how often the stage is expected to run, which says how much code it deserves."""
     reducer = Reducer(stage) if stage.reduction else None
-    best = None
-    for option in _vector_options(StageCosts(stage), reducer, cpu):
-        for across, vectors, rows, work in _blocks(option, cpu):
-            cost, size = option.estimate(work, across.extent if across else 1, vectors, rows)
-            score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
-            if best is None or score < best[0]:
-                best = score, cost, option, ((option.vector, vectors * option.lanes), (across, rows))
-    assert best
-    _, cost, option, sizes = best
+    options = _vector_options(StageCosts(stage), reducer, cpu)
+    _, cost, option, sizes = min((best_block(each, repeats) for each in options), key=lambda best: best.score)
     costs = option.costs
-    schedule = Schedule(
-        option.vector, option.lanes, {a: n for a, n in sizes if a}, cost / cpu.issue_width, costs.packed
-    )
+    schedule = Schedule(option.vector, option.lanes, sizes, cost / cpu.issue_width, costs.packed)
     _unroll(schedule, costs, repeats, option.is_contiguous and option.lanes > 1)
     schedule.shared = schedule.packed or _shared_factor(schedule, stage)
     dependent = schedule.shared.variables if schedule.shared else frozenset()

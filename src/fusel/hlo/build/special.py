@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from fusel.errors import UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
@@ -26,10 +28,10 @@ def digamma(x: AnyTerm) -> AnyTerm:
 def erfc(x: AnyTerm) -> AnyTerm:
     a = abs(x).apply(ops.MINIMUM, 28.0)  # From here on the result is zero, even in f64.
     u = a / (a + 4.0)
-    scaled = (1.0 + u * _chebyshev(series.ERFC, u)) / (1.0 + (a + a))
+    scaled = u.apply(ops.FMA, _horner(series.ERFC, u), 1.0) / (1.0 + (a + a))
     # The exponential would magnify the rounding error of a * a, so that error is taken out.
     square = a * a
-    scaled = scaled - scaled * a.apply(ops.FMA, a, -square)
+    scaled = scaled.apply(ops.FMA, (-a).apply(ops.FMA, a, square), scaled)
     tail = scaled * (-square).apply(ops.EXPONENTIAL)
     return where(x < 0.0, 2.0 - tail, tail)
 
@@ -89,10 +91,24 @@ def _library(target: str, x: AnyTerm) -> AnyTerm:
     return x.beside(call)
 
 
+def _degree(coefficients: Sequence[float], dtype: DType) -> int:
+    """Without the last terms, that are too small for the type."""
+    negligible = 2.0**-27 if dtype is DType.F32 else 0.0
+    return max(k for k, coefficient in enumerate(coefficients) if abs(coefficient) > negligible)
+
+
+def _horner(coefficients: Sequence[float], u: AnyTerm) -> AnyTerm:
+    """A Chebyshev series in a third of Clenshaw's steps, if it falls too fast for its powers to cancel."""
+    *lower, highest = np.polynomial.chebyshev.cheb2poly(coefficients[: _degree(coefficients, u.dtype) + 1])
+    z, total = u.apply(ops.FMA, 2.0, -1.0), u.like(highest)
+    for coefficient in reversed(lower):
+        total = total.apply(ops.FMA, z, coefficient)
+    return total
+
+
 def _chebyshev(coefficients: Sequence[float], u: AnyTerm) -> AnyTerm:
-    """Clenshaw's recurrence at 2u - 1, without the last terms that are too small for the type."""
-    negligible = 2.0**-27 if u.dtype is DType.F32 else 0.0
-    degree = max(k for k, coefficient in enumerate(coefficients) if abs(coefficient) > negligible)
+    """Clenshaw's recurrence at 2u - 1."""
+    degree = _degree(coefficients, u.dtype)
     doubled = u * 4.0 - 2.0
     later = u.like(coefficients[degree])
     current = doubled * later + coefficients[degree - 1]
