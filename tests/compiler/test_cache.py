@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support.compiled import whole
 
 import fusel
 from fusel import api
@@ -115,6 +116,25 @@ def test_a_hit_can_be_profiled_and_saved(compiles, read, tmp_path):
     assert program.profile(X).result.tolist() == [6, 2]
     program.save(tmp_path / "p.fusel")
     assert fusel.load_executable(tmp_path / "p.fusel")(X).tolist() == [6, 2]
+    assert len(compiles) == 1
+
+
+def test_checkpoints_of_a_model_share_an_entry_that_holds_no_weights(compiles, folder):
+    x = whole(2, 256)
+    for seed in range(2):
+        w, b = whole(256, 256, seed=seed), whole(256, seed=seed)
+        function = fusel.jit(lambda x, w=w, b=b: x @ w + b)
+        assert np.array_equal(fusel.compile(function.lower(x))(x), x @ w + b)
+    (entry,) = entries(folder)
+    assert entry.stat().st_size < 50_000
+    assert b.tobytes() not in entry.read_bytes()
+    assert sum(not each.source.name.endswith("prologue") for each in compiles) == 1
+
+
+def test_texts_that_differ_in_their_weights_share_code_and_keep_their_values(compiles):
+    for first in 5, 6:
+        numbers = ", ".join(map(str, range(first, first + 2000)))
+        assert fusel.compile(f"ROOT c = s32[2000] constant({{{numbers}}})")()[1] == first + 1
     assert len(compiles) == 1
 
 

@@ -1,11 +1,13 @@
 import hashlib
 import io
+import mmap
 import os
 import struct
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.images import run_python
@@ -21,6 +23,16 @@ from fusel.hlo.arguments import flatten
 
 # Written by fusel 0.1.0. Never write it again: it proves that old files still open.
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.fusel"
+# The same for format 2, with the weights of `MODEL`.
+VERSION_2 = VERSION_1.with_name("version2.fusel")
+ROWS = str((np.arange(1200).reshape(30, 40) % 100).tolist()).replace("[", "{").replace("]", "}")
+MODEL = f"""ENTRY e {{
+  x = f32[40,30] parameter(0)
+  w = s8[30,40] constant({ROWS})
+  t = s8[40,30] transpose(w), dimensions={{1,0}}
+  c = f32[40,30] convert(t)
+  ROOT r = f32[40,30] add(x, c)
+}}"""
 TABLE = f"""ENTRY e {{
   p = (s32[], token[]) parameter(0)
   i = s32[] get-tuple-element(p), index=0
@@ -92,6 +104,42 @@ def test_another_cpu_or_release_compiles_the_stored_hlo(saved, monkeypatch, chan
 def test_a_file_of_version_1_opens():
     assert VERSION_1.read_bytes()[8:12] == b"\1\0\0\0"
     assert looks_up(fusel.load_executable(VERSION_1))
+
+
+def test_a_file_of_version_2_opens_and_can_be_saved_again(tmp_path):
+    assert VERSION_2.read_bytes()[8:12] == b"\2\0\0\0"
+    fusel.load_executable(VERSION_2).save(tmp_path / "again.fusel")
+    x = np.ones((40, 30), np.float32)
+    assert np.array_equal(fusel.load_executable(tmp_path / "again.fusel")(x), fusel.evaluate(MODEL, x))
+
+
+@pytest.mark.parametrize("fixture", [VERSION_1, VERSION_2])
+def test_a_cut_or_damaged_file_of_either_version_says_so(fixture, tmp_path):
+    data = fixture.read_bytes()
+    for damaged in data[:-1], data[:100], data[:-9] + bytes([data[-9] ^ 4]) + data[-8:]:
+        (tmp_path / "p").write_bytes(damaged)
+        with pytest.raises(ParseError, match="damaged or cut short"):
+            fusel.load_executable(tmp_path / "p")
+
+
+def test_weights_are_saved_once_as_bytes_and_mapped(tmp_path):
+    table, path = np.arange(1 << 19, dtype=np.float32), tmp_path / "p.fusel"
+    fusel.compile(fusel.jit(lambda n: jnp.asarray(table)[n]).lower(np.int32(0))).save(path)
+    assert path.read_bytes().count(table.tobytes()) == 1
+    assert path.stat().st_size < 1.01 * table.nbytes
+    program = fusel.load_executable(path)
+    program.save(path)  # Which leaves the mapping as it was.
+    assert program(77) == program.profile(77).result == 77
+    held = program.executable.image.interface.constants[0]
+    assert isinstance(held.base.base.obj, mmap.mmap)
+    path.write_bytes(path.read_bytes()[:-4096])
+    with pytest.raises(ParseError, match="damaged or cut short"):
+        fusel.load_executable(path)
+
+
+def test_a_weight_that_is_not_there_is_named():
+    with pytest.raises(fusel.FuselError, match=r"w stands for weight 0, but the module has no such f32\[9\]"):
+        fusel.compile("ROOT w = f32[9] weight(), weight=0")
 
 
 def test_the_layout_is_the_documented_one(saved):

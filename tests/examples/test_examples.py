@@ -1,6 +1,15 @@
 import re
 import runpy
+import subprocess
 from pathlib import Path
+
+import numpy as np
+import pytest
+from support.compiled import normal
+from support.exports import STRICT_C, needs_gcc
+
+import fusel
+from fusel.native.target import host_target
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,3 +40,24 @@ def test_data_parallel_training_matches_one_device(capsys):
 
 def test_the_pipeline_matches_one_device(capsys):
     assert "match the result on one" in output_of("pipeline.py", capsys)
+
+
+@needs_gcc
+@pytest.mark.skipif(host_target().is_x86 and not host_target().has("avx2"), reason="needs x86-64-v3")
+def test_the_sentence_encoder_gives_c_what_it_gives_python(tmp_path):
+    """With the embeddings alone, which are random."""
+    folder, pieces = EXAMPLES / "sentence_encoder", ["[UNK]", "[CLS]", "[SEP]", "cat", "##s", "!"]
+    example = runpy.run_path(str(folder / "export.py"))
+    sizes = {"word": len(pieces), "position": 256, "token_type": 2}
+    weights = {f"embeddings.{name}_embeddings.weight": normal(size, 32) for name, size in sizes.items()}
+    weights |= {f"embeddings.LayerNorm.{name}": normal(32, seed=len(name)) for name in ("weight", "bias")}
+    command = ["gcc", *STRICT_C, "-I.", folder / "similar.c", example["export"](weights, tmp_path), "-lm"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (tmp_path / "vocab.txt").write_text("\n".join(pieces))
+    printed = subprocess.check_output(["./a.out", "vocab.txt", "Cats!", "dog " * 20], cwd=tmp_path).split()
+    encode = fusel.jit(lambda ids, count: example["encode"](weights, ids, count))
+    first, other = (
+        encode(np.int32(ids + [0] * (22 - len(ids))), len(ids))
+        for ids in ([1, 3, 4, 5, 2], [1, *[0] * 20, 2])
+    )
+    assert (float(printed[0]), printed[1]) == (pytest.approx(np.dot(first, other), abs=1e-3), b"22")
