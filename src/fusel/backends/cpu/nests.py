@@ -33,13 +33,12 @@ def emit_stage(
     for region in cut_at_edges(stage):
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
-            nest.emit_reduction()
+            nest.emit_reduction(wanted_next)
         elif chunked := plan_chunks(nest.stage, cpu, repeats):
             chunk_repeats = repeats * nest.stage.point_count / math.prod(chunked.steps.values())
             for chunk in nest.loops(nest.stage.axes, nest.whole, chunked.steps):
                 for part in chunked.parts(memory, chunk, panel()):
                     _Nest(memory, merge_axes(part), cpu, chunk_repeats, panel).emit_stores()
-            nest.emit_reduction(wanted_next)
         else:
             nest.emit_stores()
 
