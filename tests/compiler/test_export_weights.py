@@ -46,6 +46,7 @@ def test_entry_points_share_one_copy_of_each_weight(tmp_path):
         {"short": lowered(1), "long": lowered(24)}, tmp_path, "net", cpu="native", threads=2
     )
     assert W.nbytes < export.object.stat().st_size < 1.1 * W.nbytes
+    assert W[0].tobytes() not in export.object.read_bytes()  # Both read it in panels.
     assert global_symbols(export.object.read_bytes())[0] == {"net_short_run", "net_long_run"}
     source = """
         #include <stdio.h>

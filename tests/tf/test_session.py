@@ -21,7 +21,9 @@ CONVOLUTION = {"strides": [1, 2, 1, 1], "padding": b"SAME"}
 def compiled(monkeypatch):
     """The modules of the clusters that are compiled."""
     modules, compile_module = [], clusters.compile_module
-    monkeypatch.setattr(clusters, "compile_module", lambda m: modules.append(m) or compile_module(m))
+    monkeypatch.setattr(
+        clusters, "compile_module", lambda m, **options: modules.append(m) or compile_module(m, **options)
+    )
     return modules
 
 
@@ -238,9 +240,7 @@ def test_a_stateful_generator_moves_on_and_a_seeded_one_repeats_in_a_new_session
     ("Conv2D", (2, 5, 4, 3), (3, 2, 3, 5), CONVOLUTION),
     ("MatMul", (3, 256), (128, 256), {"transpose_b": True}),
 ])  # fmt: skip
-def test_batch_norm_is_folded_into_weights_and_large_ones_are_packed(
-    op, input_dims, weight_dims, attrs, compiled
-):
+def test_batch_norm_is_folded_into_weights(op, input_dims, weight_dims, attrs, compiled):
     normal, g = np.random.default_rng(0).standard_normal, Sketch()
     features = weight_dims[0 if op == "MatMul" else -1]
     h = g.op(op, g.input("x"), g.const(normal(weight_dims) / 16), **attrs)
@@ -249,6 +249,4 @@ def test_batch_norm_is_folded_into_weights_and_large_ones_are_packed(
     feeds = {"x": normal(input_dims)}
     np.testing.assert_allclose(g.session().run("y:0", feeds), g.session(-1).run("y:0", feeds), 1e-5, 1e-5)
     product = compiled[0].entry.root.operands[0].operands[0]
-    product = product.operands[0] if product.op is ops.RESHAPE else product
     assert product.op in (ops.DOT, ops.CONVOLUTION) and product.operands[1].op is ops.CONSTANT
-    assert (product.operands[1].array.rank == 3) == (features > 5)

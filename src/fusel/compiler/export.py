@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from fusel.backends.cpu.export.contents import LAPACK_LIBRARIES, Contents, Entry
 from fusel.backends.cpu.export.entries import emit_export
 from fusel.backends.cpu.export.header import print_header
 from fusel.backends.cpu.export.weights import WeightBlock
-from fusel.backends.cpu.generator import CpuCode
+from fusel.backends.cpu.generator import CpuCode, CpuGenerator
 from fusel.backends.cpu.machine import Cpu, choose_cpu
 from fusel.compiler.compilation import Compilation
 from fusel.compiler.progress import show_progress
@@ -94,8 +94,12 @@ def _by_prefix(modules: Module | Mapping[str, Module], name: str) -> dict[str, M
 
 
 def _compile_entries(modules: dict[str, Module], target: Cpu) -> tuple[tuple[EntryPoint, ...], WeightBlock]:
+    panels: dict[Hashable, int | None] = {}
+
     def compile(module: Module) -> Compilation:
         compilation = Compilation(module, CpuBackend(), target)
+        assert isinstance(compilation.generator, CpuGenerator)
+        compilation.generator.shared_panels = panels if len(modules) > 1 else None
         _refuse_callbacks(compilation.optimized)
         return compilation
 

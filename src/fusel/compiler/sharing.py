@@ -32,13 +32,17 @@ def prepare_together(modules: Sequence[Module], compile: Callable[[Module], Comp
         lift_weights(module)
     digests = [[_digest(bytes_of(value)) for value in module.weights] for module in lifted]
     as_given: set[bytes] = set()
+    # The largest goes first, since a backend may lay out the others' weights as it did that one's.
+    order = sorted(
+        range(len(modules)), key=lambda n: -sum(x.shape.byte_size for x in modules[n].entry.parameters)
+    )
     while True:
-        forms, programs = _Forms(), []
-        for module, own in zip(lifted, digests, strict=True):
-            numbers = frozenset(number for number, digest in enumerate(own) if digest in as_given)
-            programs.append(forms.add(compile(replace(module, unprepared_weights=numbers)), own))
+        forms, programs = _Forms(), {}
+        for n in order:
+            numbers = frozenset(number for number, digest in enumerate(digests[n]) if digest in as_given)
+            programs[n] = forms.add(compile(replace(lifted[n], unprepared_weights=numbers)), digests[n])
         if len(modules) == 1 or forms.repeated() <= as_given:
-            return programs
+            return [programs[n] for n in range(len(modules))]
         as_given |= forms.repeated()
 
 

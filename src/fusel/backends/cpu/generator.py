@@ -29,6 +29,7 @@ class CpuGenerator:
 
     def __init__(self, machine: Cpu) -> None:
         self.machine = machine
+        self.shared_panels: dict[Hashable, int | None] | None = None  # For programs that share weights.
 
     @property
     def passes(self) -> Sequence[Pass]:
@@ -39,7 +40,7 @@ class CpuGenerator:
             return use_winograd(module, self.machine)
 
         def pack_fixed_weights(module: Module) -> bool:
-            return pack_weights(module, self.machine)
+            return pack_weights(module, self.machine, self.shared_panels)
 
         return lay_out_images, transform_convolutions, pack_fixed_weights
 

@@ -5,7 +5,7 @@ which folds into its addresses. Weights that are widened on the way stay narrow.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from fusel.analysis.fixed import fixed_values, is_kept, keep
@@ -30,17 +30,30 @@ from fusel.loops.words import in_words
 _LONGEST_WIDENING = 8  # Instructions between the stored weights and the product.
 
 
-def pack_weights(module: Module, cpu: Cpu) -> bool:
+def pack_weights(module: Module, cpu: Cpu, shared: dict[Hashable, int | None] | None = None) -> bool:
+    """Programs that are given one `shared` dict pack a weight as the first of them does."""
     fixed, changed = fixed_values(module), False
     for computation in module.computations() if fixed else ():
         for product in [x for x in computation.instructions if x.op in PRODUCTS and x not in fixed]:
             side = next((side for side in (1, 0) if product.operands[side] in fixed), None)
-            if side is not None and (width := _panel_width(product, side, cpu)):
+            if side is not None and (width := _agreed_width(product, side, cpu, shared)):
                 old = product.operands[side]
                 _pack(Builder(computation, product.metadata), product, side, width)
                 remove_if_dead(computation, old)
                 changed = True
     return changed
+
+
+def _agreed_width(
+    product: Instruction, side: int, cpu: Cpu, shared: dict[Hashable, int | None] | None
+) -> int | None:
+    if shared is None or not product.array.element_count:
+        return _panel_width(product, side, cpu)
+    factor, geometry = factors_of(product)[side], product.op is ops.CONVOLUTION and (product.attrs, side)
+    key = factor.value.shape, factor.summed, factor.free, product.array.dtype, geometry
+    if key not in shared:
+        shared[key] = _panel_width(product, side, cpu)
+    return shared[key]
 
 
 def _panel_width(product: Instruction, side: int, cpu: Cpu) -> int | None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
-from fusel.native.target import host_target
 from fusel.tf.clustering.flags import Flags
 from fusel.tf.execution.dataflow import Plan
 from fusel.tf.translation.specialization import Execute, Specialization, Specializer
@@ -66,8 +65,11 @@ class ClusterKernel:
     ) -> tuple[Specialization, Execute] | None:
         try:
             module, specialization = self._specializer.specialize(arguments)
-            prepare_weights(module, host_target())
-            self._compiled[signature] = specialization, compile_module(module).executable.call
+            prepare_weights(module)
+            self._compiled[signature] = (
+                specialization,
+                compile_module(module, is_only_called=True).executable.call,
+            )
         except UnsupportedError as error:
             message = f"{self._specializer.function.name} cannot be compiled: {error}"
             if self._is_strict:

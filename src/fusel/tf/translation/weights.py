@@ -1,4 +1,4 @@
-"""Does at compile time what a model does to its constant weights, and folds frozen batch norm into them.
+"""Folds frozen batch norm into a model's constant weights.
 
 Folding reassociates: `(x * W) . s` becomes `x * (W . s)`. That is why it lives here and not among the passes.
 """
@@ -13,8 +13,6 @@ from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Computation, Instruction, Module, remove_if_dead
 from fusel.hlo.shape import Shape
-from fusel.native.target import Target
-from fusel.tf.translation.panels import pack_weights
 
 _REARRANGING = (ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, ops.CONCATENATE)
 
@@ -27,17 +25,16 @@ class _Affine(NamedTuple):
     shift: Array
 
 
-def prepare_weights(module: Module, target: Target) -> None:
+def prepare_weights(module: Module) -> None:
     for computation in module.computations():
         _fold_constants(computation)
         for instruction in computation.post_order():
             if instruction.op in (ops.CONVOLUTION, ops.DOT) and instruction.operands:
                 _fold_scale(computation, instruction)
-        pack_weights(computation, 2 * target.vector_bytes)
 
 
 def _fold_constants(computation: Computation) -> None:
-    """The simplifier leaves large constants alone, but weights are worth it if the result is no larger."""
+    """A scale is folded only if it and the weights are constants. Nothing grows, and views stay views."""
     builder = Builder(computation)
     for x in computation.post_order():
         if not (x.op.is_elementwise or x.op in _REARRANGING) or x.called or not x.operands:
@@ -46,7 +43,7 @@ def _fold_constants(computation: Computation) -> None:
         if None in sources or x.array.element_count > sum(s.array.element_count for s in sources if s):
             continue
         value = evaluate_instruction(x, [_value(operand) for operand in x.operands])
-        computation.replace_uses(x, builder.constant(np.array(value, order="C")))
+        computation.replace_uses(x, builder.constant(np.asarray(value)))
         remove_if_dead(computation, x)
 
 
