@@ -117,11 +117,19 @@ def test_every_collective_gives_the_same_bits_over_mpi():
 
 
 @needs_mpi
+def test_mpi_for_one_thread_only_is_refused():
+    result = over_mpi(1, "a.hlo", MPI4PY_RC_THREAD_LEVEL="funneled")
+    assert "fusel needs the thread level 'serialized'" in result.stderr
+
+
+@needs_mpi
 def test_the_python_interface_gives_every_rank_all_results_even_after_a_failed_run():
     groups = [texts for seed in range(20) if len(texts := RandomGroup(seed, disorder=0).texts) == 2][:3]
     Path("groups.json").write_text(json.dumps(groups))
     script = """if True:
         import json, numpy, fusel
+        from fusel.distributed.running import job
+        job._MESSAGE_BYTES = 3  # Every array goes in parts, as one of 2 GiB has to.
         failing = fusel.ModuleGroup(map(fusel.load, ["fed.hlo", "waiting.hlo"]))
         try:
             failing.run(from_host=lambda *_: 1 / 0, mpi=True)

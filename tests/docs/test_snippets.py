@@ -53,8 +53,7 @@ def run_command(line):
     if words[0] == "fusel" and not {"|", ">", "<", "&&"} & set(words):
         result = CliRunner().invoke(main, words[1:], catch_exceptions=False)
         return result.exit_code, result.output
-    # Unlike the default launcher, this one opens no network port.
-    line = re.sub(r"\bmpiexec\S*", "UCX_TLS=self,sm mpiexec.gforker", line)
+    assert "mpiexec" not in words, "the default launcher listens on the network"
     for program in {"gcc", "mpiexec.gforker"} & set(line.split()):
         if not shutil.which(program, path=SEARCH_PATH):
             pytest.skip(f"needs {program}")

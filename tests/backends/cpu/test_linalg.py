@@ -1,5 +1,6 @@
 """Every LAPACK call that JAX emits, in the interpreter and as a kernel, against XLA."""
 
+import ctypes
 import subprocess
 import sys
 from functools import partial
@@ -310,3 +311,19 @@ print(program(4 * numpy.eye(3, dtype="f4")).trace(), "scipy" in sys.modules)"""
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "6.0 False\n"
     )
+
+
+@pytest.mark.parametrize(
+    "function", [linalg.lu, partial(linalg.qr, pivoting=True), linalg.eigh, linalg.cholesky]
+)
+def test_a_lapack_with_64_bit_integers_gives_the_same(function, check, monkeypatch):
+    """SciPy may be built so. NumPy's wheels are."""
+    library = ctypes.CDLL(np.linalg._umath_linalg.__file__)
+    if not hasattr(library, "scipy_ilaver_64_"):
+        pytest.skip("needs NumPy's own OpenBLAS")
+
+    def table(names):
+        return [ctypes.cast(library[f"scipy_{name}_64_"], ctypes.c_void_p).value for name in names]
+
+    monkeypatch.setitem(globals(), "lapack_table", table)
+    assert check(function, dominant(np.float64, 40, 40) + 3 * np.eye(40)[::-1] * (function is linalg.lu))

@@ -98,6 +98,10 @@ def no_library(*_):
         (lambda fake, patch: setattr(fake, "cuInit", no_library), "no NVIDIA driver"),
         (lambda fake, patch: fake.failures.update(cuInit=Status.CUDA_ERROR_NO_DEVICE), "no NVIDIA GPU"),
         (lambda fake, patch: setattr(fake, "capability", (7, 5)), "capability 7.5, and fusel needs 8.0"),
+        (
+            lambda fake, patch: setattr(fake, "version", 12_040),
+            "for CUDA 12.4, and fusel needs one for CUDA 13",
+        ),
     ],
 )
 def test_a_machine_that_cannot_run_cuda_says_why_and_still_runs_the_cpu(spoil, message, emulator):
@@ -201,6 +205,49 @@ def test_independent_products_run_on_streams_of_their_own_also_in_a_graph(emulat
         x, y = rng.integers(0, 5, (2, 64, 64)).astype(np.float32)
         np.testing.assert_array_equal(program(x, y), y @ x - x @ y)
     assert len(emulator.cublas.streams_used) == 2 and emulator.calls["cuGraphLaunch"]
+
+
+def test_a_capture_that_another_thread_spoils_gives_way_to_plain_launches(emulator):
+    emulator.failures["capture"] = True
+    check_on_gpu(doubling("constant(100)"))
+    assert not emulator.failures
+    assert (emulator.calls["cuStreamBeginCapture"], emulator.calls["cuGraphInstantiate"]) == (2, 1)
+
+
+def test_a_graph_is_not_replayed_on_new_memory_at_an_old_address(emulator):
+    program = fusel.compile(doubling("constant(100)"), device="cuda")
+    for generation in (0, 0, 0, 1):
+        emulator.generation, before = generation, emulator.calls["cuGraphInstantiate"]
+        program(X)
+        gc.collect(0)
+    assert emulator.calls["cuGraphInstantiate"] > before
+
+
+def test_a_cublas_handle_is_destroyed_in_its_context(emulator):
+    check_on_gpu(TWO_PRODUCTS)
+    device.open_gpu(0)._idle_lanes.clear()
+    assert emulator.cublas.destroyed == 2
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_negate_and_abs_change_only_the_sign_of_a_nan(gpu, bits):
+    text = entry(f"""
+      x = f{bits}[1] parameter(0)
+      n = f{bits}[1] negate(x)
+      a = f{bits}[1] abs(x)
+      ROOT r = f{bits}[2] concatenate(n, a), dimensions={{0}}
+    """)
+    nan = np.array([-2], f"i{bits // 8}")
+    result = fusel.compile(text, device="cuda")(nan.view(f"f{bits // 8}"))
+    assert result.view(nan.dtype).tolist() == [2 ** (bits - 1) - 2] * 2
+
+
+def test_rng_draws_anew_when_a_graph_is_replayed(gpu):
+    text = entry(
+        "a = f32[] constant(0)\nb = f32[] constant(1)\nr = f32[4] rng(a, b), distribution=rng_normal"
+    )
+    program = fusel.compile(text, device="cuda")
+    assert len({program().tobytes() for _ in range(4)}) == 4
 
 
 def test_a_profile_has_the_times_of_the_gpus_events(emulator):

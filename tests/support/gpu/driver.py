@@ -37,6 +37,7 @@ class _Stream:
     tail: list = field(default_factory=list)
     capture: list | None = None
     before_capture: list = field(default_factory=list)
+    is_invalidated: bool = False
 
 
 def _api(method):
@@ -51,7 +52,7 @@ def _api(method):
             try:
                 if status := self.failures.pop(name, None) or self.sticky_failure:
                     raise _Failure(status)
-                if not name.startswith(("cuInit", "cuDevice", "cuCtx")):
+                if not name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtx")):
                     self.require_context()
                 output = method(self, *arguments)
             except _Failure as failure:
@@ -62,12 +63,15 @@ def _api(method):
 
 
 class FakeDriver:
-    """Put a status in `failures` to make a function's next call return it."""
+    """Put a status in `failures` to make a function's next call return it. Under "capture", it stands for
+    another thread that synchronises the context during the next capture.
+    """
 
     def __init__(self):
         self.machine, self.lock, self.capability = Machine(), threading.RLock(), (9, 0)
         self.calls, self.examples, self.failures = Counter(), {}, {}
-        self.sticky_failure = None
+        self.sticky_failure, self.version = None, 13_000
+        self.generation = 0  # Adding to it makes every allocation another one at the same address.
         self.objects, self._numbers, self._contexts = {}, itertools.count(16), Counter()
 
     def __getattr__(self, name):
@@ -93,9 +97,18 @@ class FakeDriver:
 
     def queue(self, handle, action):
         stream = self.find(real.CUstream, handle)
+        if stream.capture is not None and self.failures.pop("capture", None):
+            for each in self._capturing(stream.capture):
+                each.is_invalidated = True
+        if stream.is_invalidated:
+            raise _Failure(Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
         stream.tail = [_Work(action, stream.tail, stream.capture)]
         if stream.capture is not None:
             stream.capture += stream.tail
+
+    def _capturing(self, capture):
+        streams = (value for kind, value in list(self.objects.values()) if kind is real.CUstream)
+        return [stream for stream in streams if stream.capture is capture]
 
     def _finish(self, tail):
         for work in post_order(tail[::-1], lambda work: () if work.is_done else work.after[::-1]):
@@ -114,6 +127,10 @@ class FakeDriver:
     @_api
     def cuInit(self, Flags):
         assert Flags == 0
+
+    @_api
+    def cuDriverGetVersion(self):
+        return self.version
 
     @_api
     def cuDeviceGetCount(self):
@@ -153,6 +170,14 @@ class FakeDriver:
     @_api
     def cuMemFree(self, dptr):
         self.machine.free(int(dptr))
+
+    @_api
+    def cuPointerGetAttribute(self, attribute, ptr):
+        assert attribute is real.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        for start, byte_size in self.machine.allocations.items():
+            if start <= ptr < start + byte_size:
+                return start + self.generation
+        raise _Failure(Status.CUDA_ERROR_INVALID_VALUE)
 
     def _store(self, address, content):
         self.machine.bytes_at(address, len(content))[:] = content
@@ -270,9 +295,11 @@ class FakeDriver:
     def cuStreamEndCapture(self, hStream):
         origin = self.find(real.CUstream, hStream)
         capture, order = origin.capture, post_order(origin.tail[::-1], lambda work: work.after[::-1])
-        for kind, stream in list(self.objects.values()):
-            if kind is real.CUstream and stream.capture is capture:
-                stream.tail, stream.capture = stream.before_capture, None
+        is_invalidated = origin.is_invalidated
+        for stream in self._capturing(capture):
+            stream.tail, stream.capture, stream.is_invalidated = stream.before_capture, None, False
+        if is_invalidated:
+            raise _Failure(Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
         if len(order) < len(capture):
             raise _Failure(Status.CUDA_ERROR_STREAM_CAPTURE_UNJOINED)
         return self._create(real.CUgraph, [work.action for work in order])
@@ -319,7 +346,7 @@ class FakeCublas:
         self._name = ctypes.create_string_buffer(b"CUBLAS_STATUS_INVALID_VALUE")
         self._callbacks = {
             "cublasCreate_v2": ctypes.CFUNCTYPE(int32, ctypes.POINTER(pointer))(self._create),
-            "cublasDestroy_v2": ctypes.CFUNCTYPE(int32, pointer)(lambda handle: 0),
+            "cublasDestroy_v2": ctypes.CFUNCTYPE(int32, pointer)(self._destroy),
             "cublasSetStream_v2": ctypes.CFUNCTYPE(int32, pointer, pointer)(self._set_stream),
             "cublasSetWorkspace_v2": ctypes.CFUNCTYPE(int32, pointer, pointer, ctypes.c_size_t)(
                 self._set_workspace
@@ -330,12 +357,17 @@ class FakeCublas:
         }
         for name, callback in self._callbacks.items():  # As from a library: with no prototype yet.
             setattr(self, name, ctypes.CFUNCTYPE(int32)(ctypes.cast(callback, pointer).value))
-        self.streams_used = set()
+        self.streams_used, self.destroyed = set(), 0
 
     def _create(self, handle):
         self._driver.require_context()
         handle[0] = 1 << 40 | len(self._streams)
         self._streams[handle[0]] = None
+        return 0
+
+    def _destroy(self, handle):
+        self._driver.require_context()
+        self.destroyed += 1
         return 0
 
     def _set_stream(self, handle, stream):

@@ -311,10 +311,14 @@ class _Function:
                 return self.emit(f"fdiv {t} 1.0, {values[0]}"), type
             case (("fma" | "sqrt"), ["rn"]):
                 return self.intrinsic(name, t, *values), type
-            case "neg", []:
-                return self.emit(f"fneg {t} {values[0]}"), type
-            case "abs", []:
-                return self.intrinsic("fabs", t, *values), type
+            case (("neg" | "abs"), []):  # They are free to change a NaN, so here they do.
+                x = (
+                    self.emit(f"fneg {t} {values[0]}")
+                    if name == "neg"
+                    else self.intrinsic("fabs", t, *values)
+                )
+                nan = self.get(str(2 ** (_bits(type) - 1) - 1), type)
+                return self.select(self.emit(f"fcmp uno {t} {x}, {x}"), t, nan, x), type
             case "copysign", []:
                 return self.intrinsic(name, t, *values[::-1]), type
             case (("min" | "max"), ([] | ["NaN"])):

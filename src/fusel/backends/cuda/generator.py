@@ -8,6 +8,7 @@ from fusel.backends.cuda.kernels.fusions import BlockStages
 from fusel.backends.cuda.kernels.grids import BlockFrame, Grid, refusal
 from fusel.backends.cuda.kernels.routines import routine_for
 from fusel.backends.cuda.machine import Gpu
+from fusel.backends.cuda.nvptx import emit_ptx
 from fusel.backends.cuda.products import GemmKernel, call_cublas, gemm_kernel, is_gemm
 from fusel.backends.cuda.running.image import Gemm, GpuImage, GridLaunch
 from fusel.backends.cuda.top_k import sort_for_top_k
@@ -16,7 +17,6 @@ from fusel.loops import ir
 from fusel.loops.kernel import Frame, Routine
 from fusel.loops.lower import Lowered
 from fusel.loops.members import Member
-from fusel.native.backend import emit_assembly
 from fusel.native.types import POINTER, S64
 from fusel.passes.pipeline import Pass
 from fusel.passes.rewrite import RuleSet, apply_rules
@@ -69,7 +69,7 @@ class GpuCode:
         self._kernels = tuple(_write_kernel(self._unit, entry) for entry in catalog.entries)
 
     def listing(self, stage: str) -> str:
-        return emit_assembly(self._unit.text(), self._unit.target)
+        return emit_ptx(self._unit)
 
     def image(self) -> GpuImage:
         program = self._program

@@ -4,9 +4,11 @@ Grids and blocks have one dimension. The PTX is for compute capability 8.0, and 
 that or any later GPU.
 """
 
+import re
 from collections.abc import Sequence
 
 from fusel.backends.cuda.machine import GPU, WARP
+from fusel.native.backend import emit_assembly
 from fusel.native.builder import Builder
 from fusel.native.types import BOOL, S32, U32, U64, Type
 from fusel.native.unit import Unit
@@ -15,6 +17,21 @@ from fusel.native.value import Value
 OLDEST_CAPABILITY = (8, 0)
 MOST_SHARED_BYTES = 48 << 10  # That a kernel may declare.
 MOST_PARAMETERS = 512  # Of 8 bytes each.
+_SIGN_OPERATION = re.compile(r"\b(neg|abs)\.f(32|64)(\s[^;]+);")
+
+
+def emit_ptx(unit: Unit) -> str:
+    """PTX's `neg` and `abs` may give any NaN for a NaN, so they become operations on the sign bit.
+
+    That is done to the text, because LLVM turns such operations back into those two.
+    """
+
+    def on_bits(found: re.Match[str]) -> str:
+        sign = 1 << int(found[2]) - 1
+        name, mask = ("xor", sign) if found[1] == "neg" else ("and", sign - 1)
+        return f"{name}.b{found[2]}{found[3]}, {mask:#x};"
+
+    return _SIGN_OPERATION.sub(on_bits, emit_assembly(unit.text(), unit.target))
 
 
 class GpuUnit(Unit):

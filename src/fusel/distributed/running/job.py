@@ -14,6 +14,9 @@ from fusel.hlo.shape import Shape
 
 NAP_SECONDS = 0.0001  # Between polls, since MPI's own waits keep a core busy.
 _TEXT_BYTES = 1024
+_MESSAGE_BYTES = 1 << 30  # Before version 4, MPI counts in 32 bits.
+
+Request = tuple[Any, int]  # MPI's, and the peer that it needs.
 
 
 class Job:
@@ -26,6 +29,11 @@ class Job:
             raise UnsupportedError(
                 f"running over MPI needs mpi4py ({error}); run: pip install 'fusel[mpi]'"
             ) from None
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:  # A device runs on a thread of its own.
+            raise UnsupportedError(
+                "MPI was initialised for one thread only; fusel needs the thread level 'serialized' or "
+                "'multiple', which is mpi4py's default"
+            )
         self.mpi: Any = MPI
         self.rank: int = MPI.COMM_WORLD.Get_rank()
         self.size: int = MPI.COMM_WORLD.Get_size()
@@ -81,12 +89,22 @@ class Job:
         with self.in_step():
             arrays = list(own) if rank == self.rank else [np.empty(s.dims, s.dtype.numpy) for s in shapes]
         for array in arrays:
-            if array.nbytes:
-                self.control.Bcast(self.bytes_at(array.ctypes.data, array.nbytes), rank)
+            for message in self._messages(array.ctypes.data, array.nbytes) if array.nbytes else ():
+                self.control.Bcast(message, rank)
         return arrays
 
-    def bytes_at(self, address: int, byte_size: int) -> Any:
-        return self.mpi.buffer.fromaddress(address, byte_size)
+    def send(self, address: int, byte_size: int, peer: int, link: int) -> list[Request]:
+        return [(self.data.Issend(part, peer, link), peer) for part in self._messages(address, byte_size)]
+
+    def receive(self, address: int, byte_size: int, peer: int, link: int) -> list[Request]:
+        return [(self.data.Irecv(part, peer, link), peer) for part in self._messages(address, byte_size)]
+
+    def _messages(self, address: int, byte_size: int) -> list[Any]:
+        """At least one. Those between two ranks with one tag are matched in order."""
+        return [
+            self.mpi.buffer.fromaddress(address + start, min(byte_size - start, _MESSAGE_BYTES))
+            for start in range(0, max(byte_size, 1), _MESSAGE_BYTES)
+        ]
 
 
 @cache

@@ -11,6 +11,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from fusel.distributed.running.device import (
     hook_address,
     stuck_group,
 )
-from fusel.distributed.running.job import NAP_SECONDS, Job, texts
+from fusel.distributed.running.job import NAP_SECONDS, Job, Request, texts
 from fusel.distributed.running.steps import (
     ChannelStep,
     Exchange,
@@ -50,8 +51,6 @@ _GRACE_SECONDS = 3.0  # For the others to learn of a failure.
 _STUCK_ROUNDS = 20  # Without a change. A transfer that may merely be slow gets more, by its size.
 _SLOWEST_BYTES_PER_ROUND = 1 << 20
 _FAILED = "!"
-
-Request = tuple[Any, int]  # MPI's, and the peer that it needs.
 
 
 def _timeout_seconds() -> float:
@@ -106,7 +105,8 @@ class Rank:
         self._call = Call(device, arguments, self._cancel.ctypes.data, hook_address(self._hook))
         self._rounds = _Rounds(job)
         self._mailboxes: dict[int, Array] = {}
-        self._posted: dict[int, Request] = {}
+        self._outbox: Array | None = None
+        self._posted: dict[int, list[Request]] = {}
         self._receives: list[Request] = []  # These two are those of the latest step.
         self._sends: list[Request] = []
         self._waits = 0
@@ -151,12 +151,10 @@ class Rank:
             if peer == job.rank:
                 ctypes.memmove(result + position * size, operand + number * size, size)
             else:
-                piece = job.bytes_at(result + position * size, size)
-                self._receives.append((job.data.Irecv(piece, peer, step.link), peer))
+                self._receives += job.receive(result + position * size, size, peer, step.link)
         for peer, number in step.targets:
             if peer != job.rank:
-                piece = job.bytes_at(operand + number * size, size)
-                self._sends.append((job.data.Issend(piece, peer, step.link), peer))
+                self._sends += job.send(operand + number * size, size, peer, step.link)
         self._wait(step, size * (len(step.sources) + len(step.targets)))
 
     def _use_channel(self, step: ChannelStep, buffers: Buffers) -> None:
@@ -164,19 +162,27 @@ class Rank:
         job, total = self._job, sum(step.byte_sizes)
         if isinstance(step, Post):
             mailbox = self._mailboxes[step.link] = np.empty(total, np.uint8)
-            self._posted[step.link] = job.data.Irecv(mailbox, step.peer, step.link), step.peer
+            self._posted[step.link] = job.receive(mailbox.ctypes.data, total, step.peer, step.link)
         elif isinstance(step, Send):
-            arrays = [job.bytes_at(buffers[n], size) for n, size in enumerate(step.byte_sizes)]
-            message = arrays[0] if len(arrays) == 1 else b"".join(arrays)
-            self._sends.append((job.data.Issend(message, step.peer, step.link), step.peer))
+            address = buffers[0] if len(step.byte_sizes) == 1 else self._join(step, buffers)
+            self._sends += job.send(address, total, step.peer, step.link)
             self._wait(step, total)
         else:
-            self._receives.append(self._posted.pop(step.link))
+            self._receives += self._posted.pop(step.link)
             self._wait(step, total)
             address = self._mailboxes[step.link].ctypes.data
             for number, size in enumerate(step.byte_sizes):
                 ctypes.memmove(buffers[number], address, size)
                 address += size
+
+    def _join(self, step: Send, buffers: Buffers) -> int:
+        """The address of the step's arrays, end to end."""
+        self._outbox = np.empty(sum(step.byte_sizes), np.uint8)
+        start = address = self._outbox.ctypes.data
+        for number, size in enumerate(step.byte_sizes):
+            ctypes.memmove(address, buffers[number], size)
+            address += size
+        return start
 
     def _wait(self, step: Step, byte_size: int) -> None:
         start = time.monotonic()
@@ -213,7 +219,7 @@ class Rank:
             return self._rounds.failure is not None
 
         if is_in_time(is_known):
-            receives = [request for request, _ in (*self._receives, *self._posted.values()) if request]
+            receives = [request for request, _ in chain(self._receives, *self._posted.values()) if request]
             for request in receives:
                 request.Cancel()
             pending = receives + [request for request, _ in self._sends]

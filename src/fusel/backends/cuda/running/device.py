@@ -67,7 +67,7 @@ class Lane:
     @cached_property
     def cublas_handle(self) -> int:
         handle = self._device.cublas.create_handle(int(self.stream))
-        weakref.finalize(self, self._device.cublas.destroy_handle, handle).atexit = False
+        weakref.finalize(self, self._device.destroy_cublas_handle, handle).atexit = False
         return handle
 
 
@@ -83,6 +83,10 @@ class CudaDevice:
     @cached_property
     def cublas(self) -> Cublas:
         return Cublas()
+
+    def destroy_cublas_handle(self, handle: int) -> None:
+        with suppress(DriverError), self.driver.current():
+            self.cublas.destroy_handle(handle)
 
     @contextmanager
     def working(self, count: int = 1) -> Iterator[list[Lane]]:

@@ -1,13 +1,15 @@
 """The CUDA driver, through `cuda-bindings`, with its status codes turned into exceptions."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 from fusel.backends.cuda.nvptx import OLDEST_CAPABILITY
 from fusel.errors import ExecutionError, UnsupportedError
+
+_OLDEST_VERSION = 13_000  # That the bindings and cuBLAS are for.
 
 
 class DriverError(ExecutionError):
@@ -35,6 +37,11 @@ class Driver:
             raise _unavailable("this machine has no NVIDIA GPU" if is_absent else str(error)) from None
         except RuntimeError:  # How the bindings say that they cannot load the library.
             raise _unavailable("this machine has no NVIDIA driver") from None
+        if (version := self("cuDriverGetVersion")) < _OLDEST_VERSION:
+            raise _unavailable(
+                f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, "
+                f"and fusel needs one for CUDA {_OLDEST_VERSION // 1000}"
+            )
         if ordinal >= (count := self("cuDeviceGetCount")):
             raise _unavailable(f"there is no GPU {ordinal}; this machine has {count}")
         device, names = self("cuDeviceGet", ordinal), self.api.CUdevice_attribute
@@ -67,6 +74,15 @@ class Driver:
         """Destroy something, from any thread. A context that has failed has nothing left to destroy."""
         with suppress(DriverError), self.current():
             self(function, handle)
+
+    def allocations(self, addresses: Iterable[int]) -> Iterator[object]:
+        """What tells each address's allocation from any that had the address before it."""
+        attribute = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        for address in addresses:
+            try:
+                yield address and int(self("cuPointerGetAttribute", attribute, address))
+            except DriverError:
+                yield object()
 
     def release_with(self, owner: object, function: str, handle: object) -> None:
         weakref.finalize(owner, self.release, function, handle).atexit = False

@@ -1,6 +1,6 @@
 """The memory of one run on a GPU, and the work of its thunks.
 
-A batch is launched kernel by kernel the first time. Once it comes again with the same addresses, in a loop or
+A batch is launched kernel by kernel the first time. Once it comes again with the same memory, in a loop or
 in a later call, it is captured as a CUDA graph and replayed.
 """
 
@@ -18,6 +18,7 @@ from fusel.backends.cuda.running.device import CudaDevice, Lane
 from fusel.backends.cuda.running.driver import Driver, DriverError
 from fusel.backends.cuda.running.image import Gemm, GpuImage
 from fusel.backends.cuda.running.pool import Block
+from fusel.errors import ExecutionError
 from fusel.hlo.dtype import DType
 from fusel.hlo.shape import Shape
 from fusel.native.abi import ALIGNMENT
@@ -56,6 +57,16 @@ class _Graph:
         driver.release_with(self, "cuGraphExecDestroy", self.executable)
 
 
+def _end_capture(driver: Driver, stream: object) -> object | None:
+    try:
+        graph: object = driver("cuStreamEndCapture", stream)
+    except DriverError as error:
+        if error.status != "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED":
+            raise
+        return None
+    return graph
+
+
 Graphs = dict[Batch, _Graph | None]  # None for a batch that has run once.
 
 
@@ -68,15 +79,18 @@ class Scratch:
         *self.small_offsets, byte_size = accumulate(sizes, initial=image.interface.arena_bytes)
         self.block = self._pool.allocate(byte_size)
         self._workspaces: dict[int, Block] = {}
-        self._graphs: dict[tuple[int, ...], Graphs] = {}
+        self._graphs: dict[tuple[object, ...], Graphs] = {}
 
     def cublas_workspace(self, stream: int) -> int:
         if stream not in self._workspaces:
             self._workspaces[stream] = self._pool.allocate(WORKSPACE_BYTES)
         return self._workspaces[stream].address
 
-    def graphs(self, addresses: tuple[int, ...]) -> Graphs:
-        graphs = self._graphs[addresses] = self._graphs.pop(addresses, {})
+    def graphs(self, addresses: Sequence[int]) -> Graphs:
+        """A graph is void once memory that it uses is freed, even if the address comes back."""
+        with self._pool.driver.current():
+            key = (*addresses, *self._pool.driver.allocations(addresses))
+        graphs = self._graphs[key] = self._graphs.pop(key, {})
         if len(self._graphs) > _MOST_BINDINGS:
             del self._graphs[next(iter(self._graphs))]
         return graphs
@@ -95,7 +109,7 @@ class GpuFrame:
             Space.ARENA: [scratch.block.address],
             Space.SMALL: [scratch.block.address + offset for offset in scratch.small_offsets],
         }
-        self._graphs = scratch.graphs(tuple(region.address for region in (*arguments, *self.outputs)))
+        self._graphs = scratch.graphs([region.address for region in (*arguments, *self.outputs)])
 
     def _address(self, buffer: BufferSlice) -> int:
         return self._starts[buffer.space][buffer.number] + buffer.offset
@@ -122,14 +136,14 @@ class GpuFrame:
             for _ in range(batch.repeats):
                 if not stream.ok:  # The caller was interrupted.
                     return
-                if batch not in graphs:
+                graphs[batch] = (graphs[batch] or self._capture(batch, lanes)) if batch in graphs else None
+                if graph := graphs[batch]:
+                    self._driver("cuGraphLaunch", graph.executable, lanes[0].stream)
+                else:
                     self._queue_batch(batch, lanes)
-                    graphs[batch] = None
-                    continue
-                graph = graphs[batch] = graphs[batch] or self._capture(batch, lanes)
-                self._driver("cuGraphLaunch", graph.executable, lanes[0].stream)
 
-    def _capture(self, batch: Batch, lanes: Sequence[Lane]) -> _Graph:
+    def _capture(self, batch: Batch, lanes: Sequence[Lane]) -> _Graph | None:
+        """None if another thread spoils the capture, as it does by synchronising the whole context."""
         driver, stream = self._driver, lanes[0].stream
         for step in batch.steps:
             if isinstance(step.thunk, KernelThunk) and isinstance(
@@ -140,11 +154,15 @@ class GpuFrame:
         driver("cuStreamBeginCapture", stream, driver.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             self._queue_batch(batch, lanes)
-        except BaseException:
+        except BaseException as error:
             with suppress(DriverError):
-                driver("cuGraphDestroy", driver("cuStreamEndCapture", stream))
+                if (unfinished := _end_capture(driver, stream)) is not None:
+                    driver("cuGraphDestroy", unfinished)
+                elif isinstance(error, ExecutionError):
+                    return None
             raise
-        return _Graph(driver, driver("cuStreamEndCapture", stream))
+        graph = _end_capture(driver, stream)
+        return None if graph is None else _Graph(driver, graph)
 
     def _queue_batch(self, batch: Batch, lanes: Sequence[Lane]) -> None:
         """The other lanes branch off the first and join it again, as a capture requires."""

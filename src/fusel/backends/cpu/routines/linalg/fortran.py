@@ -2,6 +2,9 @@
 
 Everything goes by reference. Numbers and letters are constant data, and arrays are described by where
 their contents come from and go to. A result that no argument names is left unwritten, as in XLA.
+
+The same code serves a LAPACK with 32-bit integers and one with 64: each integer has a little-endian slot of
+64 bits, and only arrays of them need the width, which the library shows when it is asked for its version.
 """
 
 import math
@@ -21,7 +24,7 @@ from fusel.loops.linalg.members import member_buffers, phase_over_members
 from fusel.loops.linalg.rows import Index
 from fusel.loops.steps import Layout
 from fusel.native.builder import Builder
-from fusel.native.types import BOOL
+from fusel.native.types import BOOL, S32, S64
 from fusel.native.value import Value
 
 _CALL_CYCLES = 500
@@ -112,12 +115,14 @@ def fortran_kernel(call: LapackCall, plan: Plan) -> Kernel:
 def _space_needed(call: LapackCall, argument: Argument) -> int:
     match argument:
         case Scratch(dtype, length):
-            return Shape(dtype, (max(1, length),)).byte_size
+            shape = Shape(dtype, (max(1, length),))
         case Staged(int(operand), _):
-            return call.operands[operand].byte_size
+            shape = call.operands[operand]
         case Staged(_, int(result)):
-            return call.results[result].byte_size
-    return 0
+            shape = call.results[result]
+        case _:
+            return 0
+    return shape.byte_size * (2 if shape.dtype.is_integer else 1)
 
 
 def _call(
@@ -133,7 +138,7 @@ def _call(
     def prepare(argument: Argument, space: Value) -> Value:
         match argument:
             case int():
-                return f.symbol(f.unit.data(np.int32(argument).tobytes()))
+                return f.symbol(f.unit.data(np.int64(argument).tobytes()))
             case str():
                 return f.symbol(f.unit.data(argument.encode()))
             case np.generic():
@@ -144,6 +149,10 @@ def _call(
                 if source is not None:
                     f.copy(results[result], operands[source], call.results[result].byte_size)
                 return f.address(results[result], skipped * call.dtype.byte_size)
+            case Staged(int(operand), _) if (shape := call.operands[operand]).dtype.is_integer:
+                stride = _integer_bytes(frame)
+                with f.loop(0, f.constant(S64, shape.element_count)) as n:
+                    f.store(f.load(S32, operands[operand], n).to(S64), f.address(space, n * stride))
             case Staged(int(operand), _):
                 _copy_transposed(f, space, operands[operand], call.operands[operand])
         return space
@@ -154,9 +163,22 @@ def _call(
     for argument, address in zip(plan.arguments, addresses, strict=True):
         if isinstance(argument, Staged) and argument.result is not None:
             shape = call.results[argument.result]
-            _copy_transposed(f, results[argument.result], address, shape.with_dims(shape.dims[::-1]))
+            if shape.dtype.is_integer and shape.element_count > 1:
+                stride = _integer_bytes(frame)
+                with f.loop(0, shape.element_count) as n:
+                    f.store(f.load(S32, f.address(address, n * stride)), results[argument.result], n)
+            else:
+                _copy_transposed(f, results[argument.result], address, shape.with_dims(shape.dims[::-1]))
     if plan.finish:
         plan.finish(f, addresses, results)
+
+
+def _integer_bytes(frame: Frame) -> Value:
+    f = frame.f
+    major, ignored = f.stack(8, 8), f.stack(8, 8)
+    f.store(f.constant(S64, -1), major)
+    f.call(frame.lapack("ilaver"), None, major, ignored, ignored)
+    return f.select(f.load(S64, major) < 0, f.constant(S64, 4), 8)
 
 
 def _copy_transposed(f: Builder, destination: Value, source: Value, shape: Shape) -> None:
