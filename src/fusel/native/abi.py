@@ -29,7 +29,7 @@ class Context(IntEnum):
     # void parallel_for(context, kernel, buffers, tasks, local, local_stride) runs every task and returns when
     # all are done. Thread n uses `local + n * local_stride`, and the caller is thread 0.
     PARALLEL_FOR = 0
-    POOL = 1  # Private to `parallel_for`.
+    POOL = 1  # Private to `parallel_for`, and 0 at first. A task may call that again, with its context.
     THREADS = 2  # How many local spaces the scratch has.
     CANCEL = 3  # Points to an int32 that long work polls; any but 0 makes the run return `CANCELLED`.
     ERROR = 4  # Private to the hooks, which leave the cause of a failure here.

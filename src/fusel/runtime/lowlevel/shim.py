@@ -275,6 +275,7 @@ def _write_run(f: Builder) -> None:
     table, (inputs, outputs, scratch) = Record(f, f.parameters[0]), f.parameters[1:]
     context = Record(f, f.stack(WORD_BYTES * len(Context)))
     context[Context.PARALLEL_FOR] = f.symbol(f"@{PARALLEL_FOR}")
+    context[Context.POOL] = 0
     context[Context.THREADS] = table[_Table.THREADS]
     context[Context.CANCEL] = f.call(CANCEL_FLAG, POINTER)
     context[Context.ERROR] = table.base  # The cause of a failure is simply the thread's exception.

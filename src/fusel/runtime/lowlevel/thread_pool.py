@@ -1,12 +1,16 @@
 """The process's one pool of worker threads, behind the ABI's `parallel_for`.
 
-A job's tasks are grouped into chunks and dealt as one contiguous range to each thread, so that successive
-kernels find their data in the same core's cache. A thread takes chunks from the front of its own range and
-then from the back of the others'. The caller waits only for chunks that have been started, never for a worker
-to wake up. Workers start when first needed, spin briefly after a job and then sleep.
+A job's tasks are dealt as one contiguous range to each member of its team, so that successive kernels find
+their data in the same core's cache. A member takes chunks from the front of its own range and then from the
+back of the others', and counts what it has finished beside the range that it came from. No word is written by
+all. The leader waits only for chunks that have been started, never for a worker to wake up. Workers start
+when first needed, spin briefly after a job, and then sleep until a member wakes them.
 
-A range is one word, changed only atomically: (job number, thread count, end, next), 16 bits each. A job
-cannot end while one of its chunks is claimed, so its description is read only after a claim.
+A job with few tasks has a member on every n-th seat, which leads the n seats from its own in any job that its
+task starts. So nested jobs never wait for each other's threads.
+
+A range is one word, changed only atomically, that also names its job and team. A job cannot end while one of
+its chunks is claimed, so its description is read only after a claim.
 """
 
 import os
@@ -33,47 +37,92 @@ from fusel.runtime.resources import MAX_THREADS
 
 PARALLEL_FOR = "fusel_parallel_for"
 TIMED_PARALLEL_FOR = "fusel_timed_parallel_for"  # The same, but returns the nanoseconds that it took.
+_LEAD = "fusel_lead"
 _WORK = "fusel_work"
 _WORKER = "fusel_worker"
 _SPIN = "fusel_spin"
 
-_CHUNKS_PER_THREAD = 64
+_CHUNKS_PER_MEMBER = 64
+_WOKEN_BY_EACH = 8
 _SPIN_NANOSECONDS = 200_000
 _POLLS_PER_ROUND = 512  # Between looks at the clock, and offers of the core to threads that have work.
-_FIELD_MASK = 0xFFFF
-_TAG_MASK = -1 << 32  # The job number and thread count.
 
 
-class _Pool(IntEnum):
-    """Words that are written by different threads lie in different cache lines."""
+class _Bits(IntEnum):
+    """Where each field of a range begins. All but the first two are the job's tag."""
 
-    IS_BUSY = 0
-    WORKERS = 1
-    JOB_NUMBER = 2
+    NEXT = 0
+    END = 7
+    LEADER = 14
+    SPACING = 24
+    MEMBERS = 34
+    JOB_NUMBER = 44
 
-    CONTEXT = LINE_WORDS
-    KERNEL = LINE_WORDS + 1
-    BUFFERS = LINE_WORDS + 2
-    TASKS = LINE_WORDS + 3
-    CHUNKS = LINE_WORDS + 4
-    LOCAL = LINE_WORDS + 5
-    LOCAL_STRIDE = LINE_WORDS + 6
 
-    UNFINISHED_CHUNKS = 2 * LINE_WORDS
-    MUTEX = 3 * LINE_WORDS
-    CONDITION = 4 * LINE_WORDS
-    SEATS = 5 * LINE_WORDS
+_CHUNK_MASK, _SEAT_MASK, _TAG_MASK = 0x7F, 0x3FF, -1 << _Bits.LEADER
+
+
+class _Share(IntEnum):
+    """One member's part of a job."""
+
+    RANGE = 0
+    UNFINISHED_CHUNKS = 1
 
 
 class _Seat(IntEnum):
-    """What each thread has."""
+    """Words that are written by different threads lie in different cache lines.
 
-    RANGE = 0
-    IS_ASLEEP = 1
+    A leader is itself a member of the job around, so a job and its leader's share are kept with member 1.
+    """
+
+    SHARE = 0
+    LEADERS_SHARE = LINE_WORDS
+    JOB_NUMBER = LINE_WORDS + len(_Share)
+
+    KERNEL = 2 * LINE_WORDS
+    BUFFERS = 2 * LINE_WORDS + 1
+    TASKS = 2 * LINE_WORDS + 2
+    LOCAL = 2 * LINE_WORDS + 3
+    LOCAL_STRIDE = 2 * LINE_WORDS + 4
+    CONTEXT = 2 * LINE_WORDS + 5  # A copy of the leader's, to the end of the line.
+
+    IS_STARTED = 3 * LINE_WORDS
+    IS_ASLEEP = 3 * LINE_WORDS + 1
+    CONDITION = 3 * LINE_WORDS + 2
+    MUTEX = 3 * LINE_WORDS + 8
 
 
-_POOL_WORDS = _Pool.SEATS + MAX_THREADS * LINE_WORDS
+assert _Seat.CONTEXT + len(Context) <= _Seat.IS_STARTED and MAX_THREADS <= _SEAT_MASK
+_SEAT_WORDS = 4 * LINE_WORDS
+_IS_BUSY = 0  # Seat 0 is that of any caller, and needs only this word.
+_POOL_WORDS = MAX_THREADS * _SEAT_WORDS
 _Locate = Callable[[Builder], Record]  # Finds the pool's words.
+
+
+class _Team:
+    """The threads of the job that `tag` names."""
+
+    def __init__(self, pool: Record, tag: Value) -> None:
+        self.f, self.pool, self.tag = pool.f, pool, tag
+        self.leader, self.spacing, self.members = (
+            (tag >> int(field)) & _SEAT_MASK for field in (_Bits.LEADER, _Bits.SPACING, _Bits.MEMBERS)
+        )
+        self.job = _seat(pool, self.leader + self.spacing)
+
+    def thread(self, member: Value) -> Value:
+        return self.leader + member * self.spacing
+
+    def seat(self, member: Value) -> Record:
+        return _seat(self.pool, self.thread(member))
+
+    def share(self, member: Value) -> Record:
+        shares = self.job.address(_Seat.LEADERS_SHARE), self.seat(member).address(_Seat.SHARE)
+        return Record(self.f, self.f.select(member.eq(0), *shares))
+
+    def tasks(self, member: Value) -> tuple[Value, Value, Value]:
+        """The first of a member's tasks, their number, and how many chunks they make."""
+        first, end = (n * self.job[_Seat.TASKS] / self.members for n in (member, member + 1))
+        return first, end - first, self.f.minimum(end - first, _CHUNKS_PER_MEMBER)
 
 
 def write_thread_pool(unit: Unit) -> None:
@@ -102,6 +151,7 @@ def _write_functions(unit: Unit, pool: _Locate) -> None:
     _write_work(unit.define(_WORK, [S64, S64]), pool)
     _write_worker(unit.define(_WORKER, [POINTER], POINTER), pool)
     parameters = [POINTER, POINTER, POINTER, S64, POINTER, S64]
+    _write_lead(unit.define(_LEAD, parameters), pool)
     _write_parallel_for(unit.define(PARALLEL_FOR, parameters, is_exported=True), pool)
     f = unit.define(TIMED_PARALLEL_FOR, parameters, S64, is_exported=True)
     callers_mode, start = set_standard_mode(f), nanoseconds(f)
@@ -111,91 +161,107 @@ def _write_functions(unit: Unit, pool: _Locate) -> None:
 
 
 def _seat(pool: Record, thread: Value) -> Record:
-    return pool.inner(thread * LINE_WORDS + int(_Pool.SEATS))
+    return pool.inner(thread * _SEAT_WORDS)
 
 
 def _write_parallel_for(f: Builder, locate: _Locate) -> None:
-    context, kernel, buffers, tasks, local, local_stride = f.parameters
-    pool = locate(f)
-    zero, one = f.constant(S64, 0), f.constant(S64, 1)
-    threads = f.minimum(Record(f, context)[Context.THREADS], tasks)
-    with f.when(threads > 1), f.when(f.compare_exchange(pool.address(_Pool.IS_BUSY), zero, one)):
-        chunks = f.minimum(tasks, threads * _CHUNKS_PER_THREAD)
-        pool[_Pool.CONTEXT], pool[_Pool.KERNEL], pool[_Pool.BUFFERS] = context, kernel, buffers
-        pool[_Pool.TASKS], pool[_Pool.CHUNKS] = tasks, chunks
-        pool[_Pool.LOCAL], pool[_Pool.LOCAL_STRIDE] = local, local_stride
-        pool[_Pool.UNFINISHED_CHUNKS] = chunks
-        pool[_Pool.JOB_NUMBER] += 1
-        tag = (pool[_Pool.JOB_NUMBER] << 48) | (threads << 32)
-        _start_workers(f, pool, threads - 1)
-        _deal(f, pool, tag, threads, chunks)
-        f.call(_WORK, None, zero, tag)
-        with f.forever() as loop:
-            unfinished = f.atomic_load(S64, pool.address(_Pool.UNFINISHED_CHUNKS), "acquire")
-            loop.exit_if(unfinished.eq(0))
-            f.call(_SPIN, S64, pool.address(_Pool.UNFINISHED_CHUNKS), f.constant(S64, -1), unfinished)
-        f.atomic_store(zero, pool.address(_Pool.IS_BUSY), "release")
-        f.ret()
+    context, kernel, buffers, tasks, local, _ = f.parameters
+    is_busy, zero = locate(f).address(_IS_BUSY), f.constant(S64, 0)
+    with f.when(f.minimum(Record(f, context)[Context.THREADS], tasks) > 1):
+        with f.when(Record(f, context)[Context.POOL].ne(0)):
+            f.call(_LEAD, None, *f.parameters)
+            f.ret()
+        with f.when(f.compare_exchange(is_busy, zero, f.constant(S64, 1))):
+            f.call(_LEAD, None, *f.parameters)
+            f.atomic_store(zero, is_busy, "release")
+            f.ret()
     with f.loop(0, tasks) as task:
         f.call(kernel, None, context, buffers, task, local)
 
 
-def _start_workers(f: Builder, pool: Record, count: Value) -> None:
+def _write_lead(f: Builder, locate: _Locate) -> None:
+    """`Context.POOL` is one more than the caller's seat inside a job, and otherwise 0."""
+    context, kernel, buffers, tasks, local, local_stride = f.parameters
+    pool, threads = locate(f), Record(f, context)[Context.THREADS]
+    leader, members = f.maximum(Record(f, context)[Context.POOL] - 1, 0), f.minimum(threads, tasks)
+    spacing = threads / members
+    job = _seat(pool, leader + spacing)
+    f.copy(job.address(_Seat.CONTEXT), context, len(Context) * WORD_BYTES)
+    job[_Seat.KERNEL], job[_Seat.BUFFERS] = kernel, buffers
+    job[_Seat.TASKS], job[_Seat.LOCAL], job[_Seat.LOCAL_STRIDE] = tasks, local, local_stride
+    job[_Seat.JOB_NUMBER] += 1
+    tag = (job[_Seat.JOB_NUMBER] << int(_Bits.JOB_NUMBER)) | (members << int(_Bits.MEMBERS))
+    team = _Team(pool, tag | (spacing << int(_Bits.SPACING)) | (leader << int(_Bits.LEADER)))
+    with f.loop(members, 0, -1) as turn:
+        # The leader's first, for whoever is quick. Then from the last, since a member wakes later ones.
+        member = f.select(turn.eq(members), 0, turn)
+        share, (_, _, chunks) = team.share(member), team.tasks(member)
+        share[_Share.UNFINISHED_CHUNKS] = chunks
+        f.atomic_store(team.tag | (chunks << int(_Bits.END)), share.address(_Share.RANGE), "release")
+    with f.loop(1, members) as member:
+        _start_worker(f, team.seat(member), team.thread(member))
+    f.call(_WORK, None, f.constant(S64, 0), team.tag)
+    with f.loop(0, members) as member, f.forever() as loop:
+        counter = team.share(member).address(_Share.UNFINISHED_CHUNKS)
+        unfinished = f.atomic_load(S64, counter, "acquire")
+        loop.exit_if(unfinished.eq(0))
+        f.call(_SPIN, S64, counter, f.constant(S64, -1), unfinished)
+
+
+def _start_worker(f: Builder, seat: Record, thread: Value) -> None:
     """If the system refuses a thread, its range is simply taken by the others."""
-    handle = f.stack(WORD_BYTES)
-    with f.forever() as loop:
-        started = pool[_Pool.WORKERS]
-        loop.exit_if(started >= count)
-        with f.when(started.eq(0)):
-            f.call("pthread_mutex_init", S32, pool.address(_Pool.MUTEX), null(f))
-            f.call("pthread_cond_init", S32, pool.address(_Pool.CONDITION), null(f))
-        thread = (started + 1).to(POINTER)
-        loop.exit_if(f.call("pthread_create", S32, handle, null(f), f.symbol(f"@{_WORKER}"), thread).ne(0))
-        pool[_Pool.WORKERS] = started + 1
-
-
-def _deal(f: Builder, pool: Record, tag: Value, threads: Value, chunks: Value) -> None:
-    has_sleeper = f.variable(f.constant(S64, 0))
-    with f.loop(0, threads) as thread:
-        seat = _seat(pool, thread)
-        first, end = thread * chunks / threads, (thread + 1) * chunks / threads
-        # A worker says that it sleeps and then looks at its range, so one side always sees the other.
-        f.atomic_store(tag | (end << 16) | first, seat.address(_Seat.RANGE))
-        with f.when(f.atomic_load(S64, seat.address(_Seat.IS_ASLEEP)).ne(0)):
-            f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
-            has_sleeper.set(1)
-    with f.when(has_sleeper.get().ne(0)):
-        f.call("pthread_mutex_lock", S32, pool.address(_Pool.MUTEX))
-        f.call("pthread_mutex_unlock", S32, pool.address(_Pool.MUTEX))
-        f.call("pthread_cond_broadcast", S32, pool.address(_Pool.CONDITION))
+    with f.when(seat[_Seat.IS_STARTED].eq(0), is_rare=True):
+        f.call("pthread_mutex_init", S32, seat.address(_Seat.MUTEX), null(f))
+        f.call("pthread_cond_init", S32, seat.address(_Seat.CONDITION), null(f))
+        start = f.symbol(f"@{_WORKER}"), thread.to(POINTER)
+        seat[_Seat.IS_STARTED] = (
+            f.call("pthread_create", S32, f.stack(WORD_BYTES), null(f), *start).eq(0).to(S64)
+        )
 
 
 def _write_work(f: Builder, locate: _Locate) -> None:
     """Run chunks of the job that `tag` names until none is left to claim."""
-    thread, tag = f.parameters
-    pool = locate(f)
-    threads = (tag >> 32) & _FIELD_MASK
-    with f.loop(thread, thread + threads) as turn:
-        is_own = turn.eq(thread)
-        victim = _seat(pool, f.select(turn < threads, turn, turn - threads)).address(_Seat.RANGE)
-        finished = f.variable(f.constant(S64, 0))
+    member, tag = f.parameters
+    team = _Team(locate(f), tag)
+    _wake_followers(f, team, member)
+    with f.loop(member, member + team.members) as turn:
+        is_own, owner = turn.eq(member), f.select(turn < team.members, turn, turn - team.members)
+        share, finished = team.share(owner), f.variable(f.constant(S64, 0))
         with f.forever() as loop:
-            seen = f.atomic_load(S64, victim, "monotonic")
-            first, end = seen & _FIELD_MASK, (seen >> 16) & _FIELD_MASK
+            seen = f.atomic_load(S64, share.address(_Share.RANGE), "monotonic")
+            first, end = seen & _CHUNK_MASK, (seen >> int(_Bits.END)) & _CHUNK_MASK
             loop.exit_if((seen & _TAG_MASK).ne(tag) | (first >= end))
-            with f.when(f.compare_exchange(victim, seen, f.select(is_own, seen + 1, seen - (1 << 16)))):
-                _run_chunk(f, pool, thread, f.select(is_own, first, end - 1))
+            rest = f.select(is_own, seen + 1, seen - (1 << _Bits.END))
+            with f.when(f.compare_exchange(share.address(_Share.RANGE), seen, rest)):
+                _run_chunk(f, team, member, owner, f.select(is_own, first, end - 1))
                 finished.set(finished.get() + 1)
         with f.when(finished.get() > 0):
-            f.atomic_update("sub", pool.address(_Pool.UNFINISHED_CHUNKS), finished.get(), "release")
+            f.atomic_update("sub", share.address(_Share.UNFINISHED_CHUNKS), finished.get(), "release")
 
 
-def _run_chunk(f: Builder, pool: Record, thread: Value, chunk: Value) -> None:
-    tasks, chunks = pool[_Pool.TASKS], pool[_Pool.CHUNKS]
-    context, kernel, buffers = map(pool.pointer, (_Pool.CONTEXT, _Pool.KERNEL, _Pool.BUFFERS))
-    local = f.address(pool.pointer(_Pool.LOCAL), thread * pool[_Pool.LOCAL_STRIDE])
-    with f.loop(chunk * tasks / chunks, (chunk + 1) * tasks / chunks) as task:
-        f.call(kernel, None, context, buffers, task, local)
+def _wake_followers(f: Builder, team: _Team, member: Value) -> None:
+    first = member * _WOKEN_BY_EACH + 1
+    with f.when(first < team.members):
+        # A worker says that it sleeps and then looks at its range, so one side always sees the other.
+        f.statement("fence seq_cst")
+        with f.loop(first, f.minimum(first + _WOKEN_BY_EACH, team.members)) as follower:
+            seat = team.seat(follower)
+            with f.when(f.atomic_load(S64, seat.address(_Seat.IS_ASLEEP)).ne(0), is_rare=True):
+                f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
+                f.call("pthread_mutex_lock", S32, seat.address(_Seat.MUTEX))
+                f.call("pthread_mutex_unlock", S32, seat.address(_Seat.MUTEX))
+                f.call("pthread_cond_signal", S32, seat.address(_Seat.CONDITION))
+
+
+def _run_chunk(f: Builder, team: _Team, member: Value, owner: Value, chunk: Value) -> None:
+    job, (first, count, chunks) = team.job, team.tasks(owner)
+    kernel, buffers = job.pointer(_Seat.KERNEL), job.pointer(_Seat.BUFFERS)
+    local = f.address(job.pointer(_Seat.LOCAL), member * team.spacing * job[_Seat.LOCAL_STRIDE])
+    context = Record(f, f.stack(len(Context) * WORD_BYTES))
+    f.copy(context.base, job.address(_Seat.CONTEXT), len(Context) * WORD_BYTES)
+    context[Context.THREADS], context[Context.POOL] = team.spacing, team.thread(member) + 1
+    with f.loop(first + chunk * count / chunks, first + (chunk + 1) * count / chunks) as task:
+        f.call(kernel, None, context.base, buffers, task, local)
 
 
 def _write_worker(f: Builder, locate: _Locate) -> None:
@@ -207,21 +273,22 @@ def _write_worker(f: Builder, locate: _Locate) -> None:
         served = latest.get()
         deadline = nanoseconds(f) + _SPIN_NANOSECONDS
         with f.forever() as loop:
-            latest.set(f.call(_SPIN, S64, seat.address(_Seat.RANGE), f.constant(S64, _TAG_MASK), served))
+            latest.set(f.call(_SPIN, S64, seat.address(_Seat.SHARE), f.constant(S64, _TAG_MASK), served))
             loop.exit_if(latest.get().ne(served))
             with f.when(nanoseconds(f) > deadline):
-                _sleep(f, pool, seat, served)
-        f.call(_WORK, None, thread, latest.get())
+                _sleep(f, seat, served)
+        team = _Team(pool, latest.get())
+        f.call(_WORK, None, (thread - team.leader) / team.spacing, team.tag)
 
 
-def _sleep(f: Builder, pool: Record, seat: Record, served: Value) -> None:
-    f.call("pthread_mutex_lock", S32, pool.address(_Pool.MUTEX))
+def _sleep(f: Builder, seat: Record, served: Value) -> None:
+    f.call("pthread_mutex_lock", S32, seat.address(_Seat.MUTEX))
     with f.forever() as loop:
         f.atomic_store(f.constant(S64, 1), seat.address(_Seat.IS_ASLEEP))
-        loop.exit_if((f.atomic_load(S64, seat.address(_Seat.RANGE)) & _TAG_MASK).ne(served))
-        f.call("pthread_cond_wait", S32, pool.address(_Pool.CONDITION), pool.address(_Pool.MUTEX))
+        loop.exit_if((f.atomic_load(S64, seat.address(_Seat.SHARE)) & _TAG_MASK).ne(served))
+        f.call("pthread_cond_wait", S32, seat.address(_Seat.CONDITION), seat.address(_Seat.MUTEX))
     f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
-    f.call("pthread_mutex_unlock", S32, pool.address(_Pool.MUTEX))
+    f.call("pthread_mutex_unlock", S32, seat.address(_Seat.MUTEX))
 
 
 def _write_spin(f: Builder) -> None:

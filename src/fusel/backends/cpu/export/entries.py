@@ -76,6 +76,7 @@ def _write_run(f: Builder, contents: Contents, entry: EntryPoint, program: str) 
 
     context = Record(f, f.stack(WORD_BYTES * len(Context)))
     context[Context.PARALLEL_FOR] = f.symbol(f"@{PARALLEL_FOR}")
+    context[Context.POOL] = 0
     context[Context.THREADS] = contents.threads
     context[Context.CANCEL] = f.symbol(unit.data(bytes(4)))
     context[Context.LAPACK] = _table(f, [f.symbol(f"@{routine}") for routine in routines])
