@@ -13,7 +13,7 @@ from fusel.native.backend import Library, emit_object
 from fusel.native.target import host_target
 from fusel.native.types import F32, POINTER
 from fusel.native.unit import Unit
-from fusel.runtime.thunks import ConditionalThunk, KernelThunk, Thunk, WhileThunk
+from fusel.runtime.thunks import ConditionalThunk, KernelThunk, ParallelThunk, Thunk, WhileThunk
 
 CHAINS, TRIPS = 12, 1_000_000
 
@@ -55,6 +55,8 @@ def _total(thunk: Thunk, field: str) -> int:
         return getattr(thunk, field)
     if isinstance(thunk, WhileThunk):
         return (thunk.trip_count or 0) * _total(thunk.body, field)
+    if isinstance(thunk, ParallelThunk):
+        return thunk.trips * sum(_total(branch, field) for branch in thunk.branches)
     parts = [_total(child, field) for child in thunk.children()]
     return min(parts) if isinstance(thunk, ConditionalThunk) else sum(parts)
 

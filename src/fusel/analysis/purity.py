@@ -2,6 +2,7 @@
 
 from fusel.hlo import ops
 from fusel.hlo.module import Instruction
+from fusel.hlo.ops.custom_calls import is_blank, is_lapack_call
 
 
 def is_pure(instruction: Instruction) -> bool:
@@ -11,7 +12,7 @@ def is_pure(instruction: Instruction) -> bool:
     """
     op = instruction.op
     if op is ops.CUSTOM_CALL:
-        return instruction.attrs.custom_call_target.startswith("lapack_") and not instruction.has_effect
+        return (is_lapack_call(instruction) or is_blank(instruction)) and not instruction.has_effect
     if op.has_effect or op is ops.WHILE:
         return False
     return not instruction.called or all(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusel.analysis.constants import number_of
 from fusel.hlo import ops
-from fusel.hlo.attributes import Direction
+from fusel.hlo.attributes import Direction, Loop
 from fusel.hlo.dtype import integer_limits
 from fusel.hlo.module import Instruction
 
@@ -106,6 +106,16 @@ def _count(start: int, step: int, direction: Direction, bound: int) -> int | Non
         case Direction.NE:
             trips, rest = divmod(bound - start, step)
             return trips if trips >= 0 and not rest else None
+
+
+def note_loop(loop: Instruction, trips: int, are_independent: bool = False) -> None:
+    notes = {"known_trip_count": {"n": str(trips)}} | ({"independent_trips": True} if are_independent else {})
+    loop.attrs = Loop(json.dumps(notes))
+
+
+def has_independent_trips(loop: Instruction) -> bool:
+    """Whether the first element counts the trips from 0, and no trip touches what another one changes."""
+    return loop.attrs is not None and "independent_trips" in json.loads(loop.attrs.backend_config)
 
 
 def noted_trip_count(loop: Instruction) -> int | None:

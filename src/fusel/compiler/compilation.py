@@ -5,17 +5,18 @@ from typing import Any
 
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.protocol import Backend, Code
-from fusel.compiler.pipeline import LOOP_PASSES, fusing_passes, lowering_passes
+from fusel.compiler.pipeline import fusing_passes, loop_passes, lowering_passes
 from fusel.compiler.progress import show_progress
 from fusel.compiler.weights import Prologue, Unbound, lift_weights
 from fusel.hlo.module import Module
-from fusel.loops.machine import Machine
+from fusel.loops.machine import Machine, Multicore
 from fusel.native.float_mode import standard_mode
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.pipeline import Pipeline
 from fusel.passes.prologue import Split, split_prologue
 from fusel.planning.buffers import Assignment, assign_buffers
 from fusel.planning.catalog import KernelCatalog
+from fusel.planning.forks import plan_forks
 from fusel.planning.order import Schedule
 from fusel.planning.thunks import ThunkProgram, emit_thunks
 
@@ -37,7 +38,7 @@ class Compilation:
         lift_weights(module)
         self._run(lowering_passes(self.generator.machine, self.generator.passes), module)
         split = split_prologue(module)
-        self._run(LOOP_PASSES, module)
+        self._run(loop_passes(self.generator.machine), module)
         self._fuse(module)
         return module, split
 
@@ -68,7 +69,11 @@ class Compilation:
     @cached_property
     @standard_mode()
     def assignment(self) -> Assignment:
-        return assign_buffers(Schedule(self.optimized.entry, self.catalog, donations=self.source.donations))
+        assignment = assign_buffers(
+            Schedule(self.optimized.entry, self.catalog, donations=self.source.donations)
+        )
+        machine = self.generator.machine
+        return plan_forks(assignment, machine) if isinstance(machine, Multicore) else assignment
 
     @cached_property
     def thunks(self) -> ThunkProgram:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusel.hlo.module import Module
-from fusel.loops.machine import Machine
+from fusel.loops.machine import Machine, Multicore
 from fusel.passes import concatenations, long_reductions, windows
 from fusel.passes.control.batching import batch_scanned_products
 from fusel.passes.control.trip_counts import note_trip_counts
@@ -14,6 +14,7 @@ from fusel.passes.fusion.outline import Reasons
 from fusel.passes.fusion.planar import store_state_by_component
 from fusel.passes.fusion.stages import form_stages
 from fusel.passes.narrow_products import fit_narrow_products
+from fusel.passes.parallel.passes import batch_passes, note_independent_trips
 from fusel.passes.pipeline import Pass, Pipeline
 from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.sibling_reductions import join_sibling_reductions
@@ -47,13 +48,16 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
     )
 
 
-# The prologue is split off between `lowering_passes` and these.
-LOOP_PASSES = Pipeline(
-    join_sibling_reductions,  # Before long ones are split.
-    shape_for_loops,  # After the simplifier, because it would undo these.
-    note_trip_counts,
-    store_state_by_component,
-)
+def loop_passes(machine: Machine) -> Pipeline:
+    """The prologue is split off between `lowering_passes` and these."""
+    return Pipeline(
+        *([batch_passes(machine)] if isinstance(machine, Multicore) else []),
+        join_sibling_reductions,  # Before long ones are split.
+        shape_for_loops,  # After the simplifier, because it would undo these.
+        *([note_independent_trips] if isinstance(machine, Multicore) else []),
+        note_trip_counts,
+        store_state_by_component,
+    )
 
 
 def fusing_passes(model: TilingModel, reasons: Reasons) -> Pipeline:

@@ -31,3 +31,15 @@ class Machine(Target):
     def storing_instructions(self, byte_size: int) -> float:
         """For each vector of an array of this size."""
         return self.store_instructions if byte_size <= self.cache_bytes[1] else self.far_store_instructions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multicore(Machine):
+    """A device whose threads each run loops and branches of their own. Its backend says what these are."""
+
+    issue_width: int
+    latency_instructions: int
+    byte_cycles: tuple[float, ...]
+    launch_cycles: float
+    parallel_cycles: float
+    private_bytes: int

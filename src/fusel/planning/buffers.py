@@ -32,6 +32,7 @@ class Storage:
     last: int = -1
     literal: Array | None = None
     is_loop_state: bool = False
+    is_private: bool = False  # To one task of a fork, so that each thread has its own.
     merged_into: Storage | None = None
 
     def resolved(self) -> Storage:
@@ -77,10 +78,24 @@ class Run:
         return replace(self, operands=_moved(self.operands, places), results=_moved(self.results, places))
 
 
-@dataclass
+@dataclass(eq=False)
+class Fork:
+    """Tasks for several threads: some branches once each, or one for each trip of `loop`."""
+
+    branches: list[Plan]
+    trips: int = 1
+    counter: Storage | None = None  # Gets the number of the trip.
+    loop: Instruction | None = None
+    shared: list[Storage] = field(default_factory=list)  # The temporaries from outside that tasks use.
+
+
+Step = Copy | Run | Fork
+
+
+@dataclass(eq=False)
 class Plan:
     name: str
-    steps: list[Copy | Run]
+    steps: Sequence[Step]
     results: list[Storage]
     handovers: list[Copy]  # The last steps, which copy temporaries of its own to the caller's storage.
 
@@ -268,9 +283,10 @@ class _Planner:
             new, old = copy.source.resolved(), copy.destination.resolved()
             new.first, new.last = start, self.timeline.now
             places |= {new: old, old: new}
-        first = [step for step in body.steps if step not in spared.values()]
+        steps = [step for step in body.steps if not isinstance(step, Fork)]  # Forks are found later.
+        first = [step for step in steps if step not in spared.values()]
         twice = replace(body, steps=[*first, *(step.moved(places) for step in first)])
-        return [replace(loop, callees=[condition, twice], trip_count=pairs), *(body.steps if is_odd else ())]
+        return [replace(loop, callees=[condition, twice], trip_count=pairs), *(steps if is_odd else ())]
 
     def _is_free_for(self, place: Storage, storage: Storage) -> bool:
         is_handed_over = place.last == storage.first and place in self.shareable.get(storage, ())

@@ -1,6 +1,6 @@
 """Turns a buffer assignment into the thunk tree, placing every storage in one of the run's spaces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from fusel.hlo.attributes import Literal
 from fusel.hlo.module import Computation, Instruction, post_order
 from fusel.hlo.ops.custom_calls import read_config
 from fusel.native.abi import ALIGNMENT
-from fusel.planning.buffers import Assignment, Copy, Plan, Run, Storage
+from fusel.planning.buffers import Assignment, Copy, Fork, Plan, Run, Step, Storage
 from fusel.planning.order import SMALL_BYTES
 from fusel.runtime.image import Interface
 from fusel.runtime.thunks import (
@@ -22,6 +22,7 @@ from fusel.runtime.thunks import (
     HostCall,
     HostCallThunk,
     KernelThunk,
+    ParallelThunk,
     SequentialThunk,
     Space,
     Thunk,
@@ -70,18 +71,16 @@ class _Emitter:
         }
         for space, storages in spaces.items():
             self.slices |= {each: BufferSlice(space, n, 0, each.byte_size) for n, each in enumerate(storages)}
-        lives = [Interval(storage.first, storage.last, storage.byte_size) for storage in large]
-        offsets, arena_bytes = pack_intervals(lives, ALIGNMENT)
-        for storage, offset in zip(large, offsets, strict=True):
-            self.slices[storage] = BufferSlice(Space.ARENA, 0, offset, storage.byte_size)
+        arena_bytes, live_bytes = self._pack([each for each in large if not each.is_private], Space.ARENA)
+        local_bytes, _ = self._pack([each for each in large if each.is_private], Space.LOCAL)
         thunks = self._sequence(self.assignment.plan)
         interface = Interface(
             tuple(parameter.shape for parameter in entry.parameters),
             entry.root.shape,
             tuple(np.require(literal.value, requirements=["C", "A"]) for literal in self.constants),
             arena_bytes,
-            peak_bytes(lives),
-            local_bytes=0,
+            live_bytes,
+            local_bytes,
             lapack_routines=(),
             host_calls=tuple(self.host_calls),
             may_run_long=self.has_loops,
@@ -90,6 +89,14 @@ class _Emitter:
         )
         small_bytes = tuple(storage.byte_size for storage in small)
         return ThunkProgram(thunks, len(self.inputs), interface, small_bytes, self.slices)
+
+    def _pack(self, storages: Sequence[Storage], space: Space) -> tuple[int, int]:
+        """The size of the space, and the most that is alive in it at once."""
+        lives = [Interval(storage.first, storage.last, storage.byte_size) for storage in storages]
+        offsets, byte_size = pack_intervals(lives, ALIGNMENT)
+        for storage, offset in zip(storages, offsets, strict=True):
+            self.slices[storage] = BufferSlice(space, 0, offset, storage.byte_size)
+        return byte_size, peak_bytes(lives)
 
     def _slice(self, storage: Storage | None) -> BufferSlice:
         if storage is None or not storage.byte_size:
@@ -102,23 +109,32 @@ class _Emitter:
     def _slices(self, storages: Sequence[Storage]) -> tuple[BufferSlice, ...]:
         return tuple(map(self._slice, storages))
 
-    def _sequence(self, plan: Plan) -> SequentialThunk:
-        thunks: list[Thunk] = []
-        emitted: dict[Instruction, Thunk] = {}
+    def _sequence(self, plan: Plan, around: dict[Instruction, Thunk] | None = None) -> SequentialThunk:
+        """A branch is given the thunks of the instructions `around` it, and adds its own to them."""
+        thunks: dict[Thunk, None] = {}
+        emitted = {} if around is None else around
         for step in plan.steps:
             if isinstance(step, Copy):
                 if step.source.byte_size:
-                    thunks.append(
+                    thunks[
                         CopyThunk(self._slice(step.source), self._slice(step.destination), name="copy")
-                    )
-            elif thunk := self._thunk(step):
-                x = step.instruction
-                thunk.name, thunk.metadata = x.name, x.metadata
-                behind = post_order(x.predecessors, lambda each: () if each in emitted else each.predecessors)
-                thunk.after = tuple(emitted[each] for each in behind if each in emitted)
-                thunks.append(thunk)
-                emitted[x] = thunk
+                    ] = None
+                continue
+            if thunk := self._fork(step, emitted) if isinstance(step, Fork) else self._thunk(step):
+                instructions = list(_instructions(step))
+                if isinstance(step, Run) or step.loop:
+                    thunk.name, thunk.metadata = instructions[0].name, instructions[0].metadata
+                thunk.after = tuple(each for each in _makers(instructions, emitted) if each in thunks)
+                thunks[thunk] = None
+                emitted.update(dict.fromkeys(instructions, thunk))
         return SequentialThunk(tuple(thunks), name=plan.name)
+
+    def _fork(self, fork: Fork, emitted: dict[Instruction, Thunk]) -> ParallelThunk:
+        self.has_loops |= fork.loop is not None
+        branches = tuple(self._sequence(branch, None if fork.loop else emitted) for branch in fork.branches)
+        shared = tuple(each for each in self._slices(fork.shared) if each.space is not Space.ARENA)
+        counter = self._slice(fork.counter) if fork.counter else None
+        return ParallelThunk(branches, shared, fork.trips, counter, name="branches")
 
     def _thunk(self, run: Run) -> Thunk | None:
         """None for an instruction that makes only tokens and empty arrays."""
@@ -149,3 +165,20 @@ class _Emitter:
             return HostCallThunk(len(self.host_calls) - 1, operands, results)
         assert x.shape.byte_size == 0, f"{x} has no kernel"
         return None
+
+
+def _instructions(step: Step) -> Iterator[Instruction]:
+    """Those of its own computation that a step runs."""
+    if isinstance(step, Run):
+        yield step.instruction
+    elif isinstance(step, Fork) and step.loop:
+        yield step.loop
+    elif isinstance(step, Fork):
+        yield from (x for branch in step.branches for inner in branch.steps for x in _instructions(inner))
+
+
+def _makers(instructions: Sequence[Instruction], emitted: Mapping[Instruction, Thunk]) -> dict[Thunk, None]:
+    """The thunks of their operands and control predecessors, looking through what has none."""
+    starts = [predecessor for x in instructions for predecessor in x.predecessors]
+    behind = post_order(starts, lambda each: () if each in emitted else each.predecessors)
+    return dict.fromkeys(emitted[each] for each in behind if each in emitted)

@@ -21,10 +21,12 @@ from fusel.hlo.text.parser import parse_hlo
 from fusel.runtime.image import SteppedImage
 from fusel.runtime.stepped_executable import SteppedExecutable
 from fusel.runtime.thunks import (
+    BufferSlice,
     ConditionalThunk,
     CopyThunk,
     HostCallThunk,
     KernelThunk,
+    ParallelThunk,
     SequentialThunk,
     Thunk,
     WhileThunk,
@@ -62,6 +64,8 @@ def leaves(thunk: Thunk, calls: int = 1, is_certain: bool = True, owner: str = "
         case WhileThunk(trip_count=int(trips)):
             yield from leaves(thunk.condition, 0, is_certain, thunk.name)
             children, calls, owner = (thunk.body,), calls * trips, thunk.name
+        case ParallelThunk(counter=BufferSlice()):
+            calls, owner = calls * thunk.trips, thunk.name
         case WhileThunk() | ConditionalThunk():
             is_certain, owner = False, thunk.name
     for child in children:
@@ -100,7 +104,8 @@ def _worst_seconds(thunk: Thunk, seconds: Mapping[Thunk, float]) -> float:
             return math.inf
         case WhileThunk(trip_count=int(trips)):
             return max(trips, 1) * (_worst_seconds(thunk.body, seconds) + _TRIP_SECONDS)
-    return seconds.get(thunk, 0) + sum(_worst_seconds(child, seconds) for child in thunk.children())
+    trips = thunk.trips if isinstance(thunk, ParallelThunk) else 1
+    return seconds.get(thunk, 0) + trips * sum(_worst_seconds(child, seconds) for child in thunk.children())
 
 
 def _runs() -> Iterator[None]:

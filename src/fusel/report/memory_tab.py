@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from fusel.planning.buffers import Plan, Run, Storage
+from fusel.planning.buffers import Fork, Plan, Run, Storage
 from fusel.report.page import Address, Block, Cell, Page, Paragraph, Tab, Table, Text, listed, size
 from fusel.report.recording import Recording
 from fusel.runtime.thunks import Space
@@ -39,6 +39,7 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
         "Results": entry.root.shape.byte_size,
         "Constants": sum(constant.nbytes for constant in program.interface.constants),
         "Arena of temporaries": program.interface.arena_bytes,
+        "Temporaries of parallel tasks, for each thread": program.interface.local_bytes,
         "Small temporaries, in registers or on the stack": sum(program.small_bytes),
     }
     overview = Table(
@@ -91,6 +92,9 @@ def _runs(plan: Plan) -> Iterator[Run]:
             yield step
             for callee in step.callees:
                 yield from _runs(callee)
+        elif isinstance(step, Fork):
+            for branch in step.branches:
+                yield from _runs(branch)
 
 
 def _live_bytes(storages: Sequence[Storage]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fusel.backends.table import BACKENDS
 from fusel.compiler.compilation import Compilation
 from fusel.hlo.module import Module
-from fusel.runtime.thunks import ConditionalThunk, SequentialThunk, Thunk, WhileThunk
+from fusel.runtime.thunks import ConditionalThunk, ParallelThunk, SequentialThunk, Thunk, WhileThunk
 
 
 def dump_stage(module: Module, stage: str) -> str:
@@ -27,6 +27,8 @@ def _describe(thunk: Thunk, indent: str) -> Iterator[str]:
             detail = f": on {thunk.flag}" if thunk.trip_count is None else f": {thunk.trip_count} trips"
         case ConditionalThunk():
             detail = f": on {thunk.index}"
+        case ParallelThunk():
+            detail = f": {thunk.trips} trips, numbered in {thunk.counter}" if thunk.counter else ""
         case _:
             reads, writes = (
                 ", ".join(str(b) for b in each if b.byte_size) for each in (thunk.reads(), thunk.writes())

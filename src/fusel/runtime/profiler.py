@@ -13,6 +13,7 @@ from fusel.runtime.thunks import (
     CopyThunk,
     HostCallThunk,
     KernelThunk,
+    ParallelThunk,
     SequentialThunk,
     Thunk,
     WhileThunk,
@@ -28,6 +29,7 @@ _KINDS: dict[type[Thunk], str] = {
     KernelThunk: "kernel",
     CopyThunk: "copy",
     HostCallThunk: "callback",
+    ParallelThunk: "parallel",
     WhileThunk: "while",
     ConditionalThunk: "conditional",
 }

@@ -87,7 +87,8 @@ class _HostFrame:
     def __init__(self, executable: SteppedExecutable, arguments: list[Array]) -> None:
         image, interface = executable.image, executable.image.interface
         aligned_sizes = (-(-byte_size // ALIGNMENT) * ALIGNMENT for byte_size in image.small_bytes)
-        *small_offsets, scratch_bytes = accumulate(aligned_sizes, initial=interface.arena_bytes)
+        small_start = interface.arena_bytes + interface.local_bytes
+        *small_offsets, scratch_bytes = accumulate(aligned_sizes, initial=small_start)
         require_memory(
             interface.result.byte_size + scratch_bytes + executable.threads * interface.local_bytes
         )
@@ -99,6 +100,7 @@ class _HostFrame:
             Space.INPUT: [array.ctypes.data for array in self._inputs],
             Space.OUTPUT: [array.ctypes.data for array in self.outputs],
             Space.ARENA: [self._scratch.ctypes.data],
+            Space.LOCAL: [self._scratch.ctypes.data + interface.arena_bytes],
             Space.SMALL: [self._scratch.ctypes.data + offset for offset in small_offsets],
         }
         self.cancel = np.zeros(1, np.int32)

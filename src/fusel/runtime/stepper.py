@@ -15,7 +15,14 @@ from fusel.runtime.memory import DeviceMemory
 from fusel.runtime.profiler import Profiler, Work
 from fusel.runtime.schedule import MAX_STREAMS, Step, schedule_thunks
 from fusel.runtime.stream import Stream
-from fusel.runtime.thunks import BufferSlice, ConditionalThunk, SequentialThunk, Thunk, WhileThunk
+from fusel.runtime.thunks import (
+    BufferSlice,
+    ConditionalThunk,
+    ParallelThunk,
+    SequentialThunk,
+    Thunk,
+    WhileThunk,
+)
 
 Schedules = dict[SequentialThunk, list[Step]]
 
@@ -94,6 +101,8 @@ class Stepper:
                     self._step(self._choose_branch(thunk, stream), stream)
                 case WhileThunk():
                     self._step_loop(thunk, stream)
+                case ParallelThunk():
+                    self._step_tasks(thunk, stream)
 
     def _step_sequence(self, steps: list[Step], stream: Stream) -> None:
         helpers = self._borrow(stream, max((step.stream for step in steps), default=0))
@@ -125,15 +134,26 @@ class Stepper:
     def _step_loop(self, thunk: WhileThunk, stream: Stream) -> None:
         if thunk.trip_count is not None:
             for _ in range(thunk.trip_count):
-                self._step(thunk.body, stream)
-                if stream.queue.backlog > _MAX_BACKLOG or not stream.ok:
-                    stream.synchronize()
+                self._step_trip(thunk.body, stream)
             return
         while True:
             self._step(thunk.condition, stream)
             if not self._read_back(thunk.flag, thunk, stream):
                 return
             self._step(thunk.body, stream)
+
+    def _step_tasks(self, thunk: ParallelThunk, stream: Stream) -> None:
+        """One after another, so that one local space serves all, and each kernel is timed alone."""
+        for trip in range(thunk.trips):
+            if thunk.counter:
+                stream.copy(self._frame.memory(thunk.counter), np.array(trip, np.int32))
+            for branch in thunk.branches:
+                self._step_trip(branch, stream)
+
+    def _step_trip(self, body: Thunk, stream: Stream) -> None:
+        self._step(body, stream)
+        if stream.queue.backlog > _MAX_BACKLOG or not stream.ok:
+            stream.synchronize()
 
     def _read_back(self, buffer: BufferSlice, thunk: Thunk, stream: Stream) -> int:
         value = np.zeros((), f"i{buffer.byte_size}")

@@ -12,12 +12,13 @@ class Space(Enum):
     INPUT = "input"  # Arguments, then constants. Written only as an output's alias.
     OUTPUT = "output"
     ARENA = "arena"
+    LOCAL = "local"  # Of the task that a thread is running.
     SMALL = "small"  # A temporary that linked code keeps on the stack or in registers.
 
 
 @dataclass(frozen=True)
 class BufferSlice:
-    """`byte_size` bytes at `offset` in allocation `number` of a space; the arena is one allocation."""
+    """`byte_size` bytes at `offset` in allocation `number` of a space. An arena or local space is one."""
 
     space: Space
     number: int
@@ -25,8 +26,8 @@ class BufferSlice:
     byte_size: int
 
     def __str__(self) -> str:
-        where = f"arena+{self.offset}" if self.space is Space.ARENA else f"{self.space.value}{self.number}"
-        return f"{where}[{self.byte_size}]"
+        where = f"+{self.offset}" if self.space in (Space.ARENA, Space.LOCAL) else self.number
+        return f"{self.space.value}{where}[{self.byte_size}]"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -137,3 +138,19 @@ class WhileThunk(Thunk):
 
     def children(self) -> tuple[Thunk, ...]:
         return self.condition, self.body
+
+
+@dataclass(eq=False)
+class ParallelThunk(Thunk):
+    """Tasks that may run in any order and at once: each branch, or else the one branch for each trip.
+
+    They call no host. Small and local buffers are each task's own, but for the `shared` ones.
+    """
+
+    branches: tuple[SequentialThunk, ...]
+    shared: tuple[BufferSlice, ...] = ()
+    trips: int = 1
+    counter: BufferSlice | None = None  # Gets the number of the trip, as an `s32`.
+
+    def children(self) -> tuple[Thunk, ...]:
+        return self.branches

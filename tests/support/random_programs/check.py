@@ -1,10 +1,13 @@
 """Runs a program in every way that fusel can, and says how the ways disagree."""
 
 import ctypes
+import random
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from support.kernels import GuardedBuffer
@@ -20,6 +23,8 @@ from fusel.hlo.text.parser import parse_hlo
 from fusel.hlo.tolerance import mismatch
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
+from fusel.passes.parallel import chunks
+from fusel.passes.parallel.sizes import Choice
 from fusel.runtime.imports import lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.stepped_executable import SteppedExecutable
@@ -46,6 +51,8 @@ def _comparisons(case):
     module, arguments = parse_hlo(case.text), case.arguments
     expected = evaluate(module, *arguments)
     compilation = Compilation(module, CpuBackend(), _target(case.target), verify=True)
+    with mock.patch.object(chunks, "choose_size", _any_size) if case.target == "eager" else nullcontext():
+        _ = compilation.optimized
     yield (
         "the passes change the result",
         _difference(evaluate(_with_values(compilation), *arguments), expected),
@@ -55,8 +62,9 @@ def _comparisons(case):
     library = Library(image.object_code, [ENTRY_NAME])
     alone = _run_guarded(library, image.interface, arguments, threads=1, is_fenced_before=False)
     yield "compiled code is wrong", _difference(alone, expected)
-    together = _run_guarded(library, image.interface, arguments, threads=3, is_fenced_before=True)
-    yield "threads change the result", mismatch(together, alone, exact=True)
+    for threads in (3, 7):
+        together = _run_guarded(library, image.interface, arguments, threads, is_fenced_before=True)
+        yield "threads change the result", mismatch(together, alone, exact=True)
     if case.is_stepped:
         stepped = SteppedExecutable(compilation.image(is_stepped=True), threads=3)(*arguments)
         yield "stepping changes the result", mismatch(stepped, alone, exact=True)
@@ -73,11 +81,18 @@ def _with_values(compilation):
     return module
 
 
+def _any_size(region, *_):
+    count = region.cuts.batch.count
+    return Choice(0, random.Random(count + len(region.orders[1])).randint(-(-count // 9), count - 1))
+
+
 def _target(name):
     """All of them run on this machine."""
     host = host_cpu()
     if name == "plain":
         return choose_cpu(None, "x86-64" if host.is_x86 else None)
+    if name == "eager":
+        return replace(host, parallel_cycles=60, launch_cycles=3)
     vector_bytes = {"narrow": 16, "wide": 64}.get(name)
     return replace(host, vector_bytes=vector_bytes, vector_registers=32) if vector_bytes else host
 

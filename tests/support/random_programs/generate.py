@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from support.random_programs import control, elementwise, movement, products, reductions
+from support.random_programs import control, elementwise, movement, parallel, products, reductions
 from support.random_programs.inexact import ENDINGS
 from support.random_programs.scope import Draft, Scope
 
 from fusel.hlo.module import Module
 from fusel.hlo.shape import Shape
 
-_TARGETS = ["host"] * 4 + ["narrow", "wide", "plain"]
+_TARGETS = ["host"] * 4 + ["narrow", "wide", "plain", "eager"]
 
 
 class _Theme(NamedTuple):
     weight: int
     sizes: dict  # The compiler unrolls, updates in place, tiles, threads and splits by size.
     moves: dict
+    targets: list = _TARGETS
 
 
 _THEMES = (
@@ -38,6 +39,8 @@ _THEMES = (
         | {elementwise.binary: 5, movement.reshape: 2, movement.transpose: 2, movement.stencil: 3}
         | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5},
     ),
+    # Work for several threads, on a target that shares however little there is.
+    _Theme(15, {60: 2, 300: 4, 1500: 2}, parallel.MOVES, ["eager"] * 5 + ["host"]),
 )
 
 
@@ -66,4 +69,4 @@ def generate(seed):
     exact = [x for x in s.values[1:] if not x.users] + rng.choices(s.values, k=rng.choice([0, 0, 0, 1, 2]))
     s.finish(s.pack([s.pack(exact or s.values[-1:]), s.pack([x for x in inexact if x])]))
     text = str(Module(f"seed_{seed}", s.computation))
-    return Case(text, s.draft.arguments, rng.choice(_TARGETS), s.chance(0.08))
+    return Case(text, s.draft.arguments, rng.choice(theme.targets), s.chance(0.08))

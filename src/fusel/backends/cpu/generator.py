@@ -76,7 +76,7 @@ class CpuCode:
             link_entry(kernels, program)
         self.interface = replace(
             program.interface,
-            local_bytes=kernels.local_bytes,
+            local_bytes=program.interface.local_bytes + kernels.local_bytes,
             lapack_routines=tuple(kernels.lapack_routines),
             may_run_long=program.interface.may_run_long or kernels.has_long_kernels,
         )

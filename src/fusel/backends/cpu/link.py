@@ -1,7 +1,8 @@
 """Writes a thunk tree as one native function, or its kernels as functions to be stepped.
 
 Loops and conditionals become branches, and tiny kernels are written in place. Small temporaries are stack
-slots, which LLVM turns into registers, so the state of a small loop never touches memory.
+slots, which LLVM turns into registers, so the state of a small loop never touches memory. The tasks of a
+parallel thunk share one more function, which is linked in the same way and launched like a kernel.
 """
 
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from fusel.runtime.thunks import (
     CopyThunk,
     HostCallThunk,
     KernelThunk,
+    ParallelThunk,
     SequentialThunk,
     Space,
     Thunk,
@@ -51,6 +53,7 @@ class KernelUnit:
         self.local_bytes = 0
         self.lapack_routines: list[str] = []
         self.has_long_kernels = False
+        self.task_functions = 0
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
 
@@ -119,7 +122,12 @@ def export_kernels(code: KernelUnit, thunks: SequentialThunk) -> tuple[tuple[Lau
 
 
 def link_entry(code: KernelUnit, program: ThunkProgram) -> None:
-    _Linker(code, program).link()
+    body = code.unit.define(_BODY_NAME, ENTRY_PARAMETERS, S32)
+    context, inputs, outputs, scratch = body.parameters
+    local_space = body.address(scratch, program.interface.arena_bytes)
+    _Linker(code, program, body, context, (inputs, outputs, scratch), local_space).emit(program.thunks)
+    body.ret(Status.OK)
+    code.unit.define_constant("local_stride", S64, program.interface.local_bytes + code.local_bytes)
     f = code.unit.define(ENTRY_NAME, ENTRY_PARAMETERS, S32, is_exported=True)
     callers_mode = set_standard_mode(f)
     status = f.call(_BODY_NAME, S32, *f.parameters)
@@ -128,30 +136,37 @@ def link_entry(code: KernelUnit, program: ThunkProgram) -> None:
 
 
 class _Linker:
-    def __init__(self, code: KernelUnit, program: ThunkProgram) -> None:
-        self.code = code
-        self.program = program
-        self.f = f = code.unit.define(_BODY_NAME, ENTRY_PARAMETERS, S32)
-        self.context, self.inputs, self.outputs, self.scratch = f.parameters
+    """Writes one function. A thread's local space holds the temporaries of its tasks, then its kernel's."""
+
+    def __init__(
+        self,
+        code: KernelUnit,
+        program: ThunkProgram,
+        f: Builder,
+        context: Value,
+        spaces: Sequence[Value],
+        local_space: Value,
+    ) -> None:
+        self.code, self.program, self.f, self.context = code, program, f, context
+        self.inputs, self.outputs, self.scratch = self.spaces = spaces
+        self.task_space, self.local_space = local_space, f.address(local_space, program.interface.local_bytes)
         self.start = f.snapshot()
-        self.small = [f.stack(size, 32 if size >= 32 else 8) for size in program.small_bytes]
+        self.places: dict[BufferSlice, Value] = {}  # Of small buffers, and of those that a task is given.
         self.tables: dict[int, Value] = {}
         self.loop_depth = 0
-        self.local_space = f.address(self.scratch, program.interface.arena_bytes)
         # How much local space a thread needs is known only once every kernel has been written.
         self.stride = f.load(S64, f.symbol("@local_stride"), since=self.start)
-
-    def link(self) -> None:
-        self.emit(self.program.thunks)
-        self.f.ret(Status.OK)
-        self.code.unit.define_constant("local_stride", S64, self.code.local_bytes)
 
     def pointer(self, buffer: BufferSlice) -> Value:
         f, constant = self.f, buffer.number - self.program.argument_count
         if buffer.space is Space.ARENA:
             return f.address(self.scratch, buffer.offset)
-        if buffer.space is Space.SMALL:
-            return self.small[buffer.number]
+        if buffer.space is Space.SMALL and buffer not in self.places:
+            self.places[buffer] = f.stack(buffer.byte_size, 32 if buffer.byte_size >= 32 else 8)
+        if buffer in self.places:
+            return self.places[buffer]
+        if buffer.space is Space.LOCAL:
+            return f.address(self.task_space, buffer.offset)
         if buffer.space is Space.INPUT and constant >= 0 and buffer.byte_size <= SMALL_BYTES:
             return f.symbol(
                 f.unit.data(self.program.interface.constants[constant].tobytes())
@@ -159,12 +174,13 @@ class _Linker:
         table = self.inputs if buffer.space is Space.INPUT else self.outputs
         return f.load(POINTER, table, buffer.number, since=self.start)
 
-    def table(self, buffers: Sequence[BufferSlice]) -> Value:
-        capacity = 1 << max(4, len(buffers).bit_length())
+    def table(self, buffers: Sequence[BufferSlice], first: Sequence[Value] = ()) -> Value:
+        pointers = [*first, *map(self.pointer, buffers)]
+        capacity = 1 << max(4, len(pointers).bit_length())
         if capacity not in self.tables:
             self.tables[capacity] = self.f.stack(8 * capacity)
-        for number, buffer in enumerate(buffers):
-            self.f.store(self.pointer(buffer), self.tables[capacity], number)
+        for number, pointer in enumerate(pointers):
+            self.f.store(pointer, self.tables[capacity], number)
         return self.tables[capacity]
 
     def emit(self, thunk: Thunk) -> None:
@@ -179,6 +195,8 @@ class _Linker:
                 self._copy(thunk)
             case WhileThunk():
                 self._loop(thunk)
+            case ParallelThunk():
+                self._fork(thunk)
             case ConditionalThunk():
                 if thunk.index.byte_size == 1:
                     index = f.load(U8, self.pointer(thunk.index)).eq(0).to(S32)
@@ -243,12 +261,46 @@ class _Linker:
     def _launch(self, launch: Launch, buffers: Sequence[BufferSlice]) -> None:
         f, table = self.f, self.table(buffers)
         if launch.is_parallel:
-            pool, kernel = read_context(f, self.context, Context.PARALLEL_FOR), f.symbol(f"@{launch.symbol}")
-            tasks = f.constant(S64, launch.tasks)
-            f.call(pool, None, self.context, kernel, table, tasks, self.local_space, self.stride)
+            self._share(launch.symbol, table, launch.tasks, self.local_space)
         elif launch.tasks:
             with f.loop(0, launch.tasks) as task:
                 f.call(launch.symbol, None, self.context, table, task, self.local_space)
+
+    def _share(self, symbol: str, table: Value, tasks: int, local_space: Value) -> None:
+        f = self.f
+        pool, job = read_context(f, self.context, Context.PARALLEL_FOR), (f.symbol(f"@{symbol}"), table)
+        f.call(pool, None, self.context, *job, f.constant(S64, tasks), local_space, self.stride)
+
+    def _fork(self, fork: ParallelThunk) -> None:
+        self.code.task_functions += 1
+        f = self.code.unit.define(f"tasks{self.code.task_functions}", KERNEL_PARAMETERS)
+        context, table, task, local_space = f.parameters
+        given = [f.load(POINTER, table, n) for n in range(len(self.spaces) + len(fork.shared))]
+        inner = _Linker(self.code, self.program, f, context, given[: len(self.spaces)], local_space)
+        inner.places = dict(zip(fork.shared, given[len(self.spaces) :], strict=True))
+        inner.loop_depth = self.loop_depth + (fork.trips > 1)
+        inner._poll()
+        if fork.counter:
+            f.store(task.to(S32), inner.pointer(fork.counter))
+            inner.emit(fork.branches[0])
+        else:
+            for case in f.cases(task, len(fork.branches)):
+                inner._branch(fork.branches[case], set(fork.shared))
+        self._share(
+            f.name, self.table(fork.shared, self.spaces), len(fork.branches) * fork.trips, self.task_space
+        )
+        self._poll()  # A task that is cancelled just returns.
+
+    def _branch(self, branch: SequentialThunk, shared: set[BufferSlice]) -> None:
+        """It changes its own copies of small buffers, which may be registers, and share no cache line."""
+        changed = (each for each in branch.writes() if each.space is Space.SMALL and each in shared)
+        outside = {buffer: self.places.pop(buffer) for buffer in dict.fromkeys(changed)}
+        for buffer, place in outside.items():
+            self.f.copy(self.pointer(buffer), place, buffer.byte_size)
+        self.emit(branch)
+        for buffer, place in outside.items():
+            self.f.copy(place, self.pointer(buffer), buffer.byte_size)
+        self.places |= outside
 
     def _loop(self, loop: WhileThunk) -> None:
         f = self.f

@@ -6,14 +6,14 @@ from functools import cache
 from typing import NamedTuple
 
 from fusel.errors import ArgumentError
-from fusel.loops.machine import Machine
+from fusel.loops.machine import Multicore
 from fusel.native.dot_instructions import DOT_INSTRUCTIONS, VDPBF16PS
 from fusel.native.target import ARCHITECTURES, Target, describe_target, host_target
 from fusel.runtime.resources import data_cache_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cpu(Machine):
+class Cpu(Multicore):
     """`benchmarks/machine.py` measures the first group. Vary the others, and run `make bench`."""
 
     issue_width: int = 2  # Vector arithmetic instructions in a cycle.
@@ -23,6 +23,7 @@ class Cpu(Machine):
     launch_cycles: float = 3_000  # To hand a kernel's tasks to the other threads, and wait for them.
 
     parallel_cycles: float = 30_000  # Below this, waking another thread costs more than it saves.
+    private_bytes: int = 8 << 20  # Of temporaries that each thread may have for the trips of a loop.
     task_cycles: float = 100  # For each stage of each tile.
     access_instructions: float = 0.15  # Of a load or store, while its own ports are not the limit.
     loop_instructions: float = 0.4  # Of one trip.

@@ -47,7 +47,8 @@ MARKER_TARGETS = (
     "Unpin",
 )
 # Calls whose results hold no information, if there are any. Fusel makes them zero.
-BLANK_TARGETS = ("AllocateBuffer", "CreateBuffer", "dce_sink", "xla.sdy.ShardingGroup")
+BLANK_TARGET = "AllocateBuffer"
+BLANK_TARGETS = (BLANK_TARGET, "CreateBuffer", "dce_sink", "xla.sdy.ShardingGroup")
 APPROXIMATE_TOP_K_TARGETS = ("ApproxTopK", "PartialReduce")
 PIVOT_TARGETS = ("cu_lu_pivots_to_permutation", "hip_lu_pivots_to_permutation")
 
@@ -60,6 +61,11 @@ def is_host_callback(instruction: Instruction) -> bool:
 def is_lapack_call(instruction: Instruction) -> bool:
     attrs = instruction.attrs
     return isinstance(attrs, CustomCall) and attrs.custom_call_target.startswith("lapack_")
+
+
+def is_blank(instruction: Instruction) -> bool:
+    """Whether it makes an array whose values do not matter."""
+    return isinstance(instruction.attrs, CustomCall) and instruction.attrs.custom_call_target == BLANK_TARGET
 
 
 def evaluate_custom_call(evaluator: Evaluator, instruction: Call, *values: Value) -> Value:

@@ -1,10 +1,7 @@
 """Keeps the trip counts of loops, which can no longer be worked out once their counters are fused."""
 
-import json
-
-from fusel.analysis.trip_count import trip_count
+from fusel.analysis.trip_count import has_independent_trips, note_loop, trip_count
 from fusel.hlo import ops
-from fusel.hlo.attributes import Loop
 from fusel.hlo.module import Module
 from fusel.passes.fusion.outline import fusible_computations
 
@@ -18,5 +15,5 @@ def note_trip_counts(module: Module) -> bool:
     ]
     for loop in loops:
         if not loop.called[0].has_effect and (trips := trip_count(loop)) is not None and trips < 2**62:
-            loop.attrs = Loop(json.dumps({"known_trip_count": {"n": str(trips)}}))
+            note_loop(loop, trips, has_independent_trips(loop))
     return any(loop.attrs for loop in loops)

@@ -10,6 +10,7 @@ from fusel.backends.cpu.routines.sort import sort_kernel
 from fusel.backends.cpu.routines.top_k import topk_kernel
 from fusel.hlo import ops
 from fusel.hlo.module import Instruction
+from fusel.hlo.ops.custom_calls import is_blank
 from fusel.loops.kernel import Kernel, Routine
 from fusel.loops.linalg.batched import batched_kernel, runs_across_batch
 from fusel.loops.linalg.calls import as_lapack_call, is_linear_algebra
@@ -27,6 +28,8 @@ _ROUTINES: dict[ops.OpDef, Routine] = {
 def routine_for(instruction: Instruction) -> Routine | None:
     if is_prefix_scan(instruction):
         return prefix_scan_kernel
+    if is_blank(instruction):
+        return lambda *_: Kernel(())
     return _linear_algebra_kernel if is_linear_algebra(instruction) else _ROUTINES.get(instruction.op)
 
 

@@ -1,0 +1,74 @@
+"""The passes of this package. They work from the entry down: the outermost loop is the best to share."""
+
+from collections.abc import Callable
+
+from fusel.analysis.trip_count import has_independent_trips
+from fusel.hlo import ops
+from fusel.hlo.build.builder import Builder
+from fusel.hlo.module import Instruction, Module
+from fusel.loops.machine import Multicore
+from fusel.passes.flatten import forward_element
+from fusel.passes.inline import CONTROL_FLOW
+from fusel.passes.parallel.chunks import emit_chunks, plan_chunks
+from fusel.passes.parallel.scatters import split_scatters
+from fusel.passes.parallel.slots import Trips
+from fusel.passes.parallel.trips import free_trips
+from fusel.passes.parallel.vectors import vectorise_trips
+from fusel.passes.pipeline import Pipeline
+from fusel.passes.rewrite import Rule, RuleSet, sweep
+from fusel.passes.simplify import simplify
+
+_ENOUGH_TRIPS = 16  # To keep threads busy without cutting what each trip does.
+
+
+def batch_passes(machine: Multicore) -> Pipeline:
+    """They get simplified core HLO."""
+
+    def split_batch(b: Builder, loop: Instruction) -> Instruction | None:
+        chunking = "" if _keeps_threads_busy(loop) else plan_chunks(loop, machine)
+        return None if isinstance(chunking, str) else emit_chunks(b, chunking)
+
+    def split_batches(module: Module) -> bool:
+        rules = [Rule((ops.WHILE,), split_batch), split_scatters(machine)]
+        return _rewrite(module, rules, _keeps_threads_busy)
+
+    return Pipeline(vectorise_loops, split_batches)
+
+
+def vectorise_loops(module: Module) -> bool:
+    if changed := _rewrite(module, [vectorise_trips]):
+        simplify(module)
+    return changed
+
+
+def note_independent_trips(module: Module) -> bool:
+    """After this no pass may rebuild a loop, or it would run on one thread again."""
+    return _rewrite(module, [free_trips])
+
+
+def _keeps_threads_busy(x: Instruction) -> bool:
+    if x.op is not ops.WHILE:
+        return False
+    return has_independent_trips(x) or (
+        (trips := Trips(x)).count >= _ENOUGH_TRIPS and bool(trips.independent_slots())
+    )
+
+
+def _rewrite(
+    module: Module, rules: list[Rule], is_closed: Callable[[Instruction], bool] = lambda _: False
+) -> bool:
+    """The rules do not see what a loop runs that `is_closed`, but its dead code goes."""
+    rule_sets = RuleSet([*rules, forward_element]), RuleSet([forward_element])
+    opcodes = {op for each in rules for op in each.opcodes}
+    pending, changed = [(module.entry, False, False)], False
+    while pending:
+        computation, is_inside, is_new = pending.pop()
+        old = set(computation.callees())
+        if is_new or (not is_inside and any(x.op in opcodes for x in computation.instructions)):
+            changed |= sweep(computation, rule_sets[is_inside])
+        for x in computation.instructions:
+            if x.op in CONTROL_FLOW:
+                pending += [
+                    (callee, is_inside or is_closed(x), is_new or callee not in old) for callee in x.called
+                ]
+    return changed
