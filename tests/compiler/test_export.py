@@ -63,7 +63,15 @@ def assorted(x):
     return *narrow, *rounded, jnp.sort(x), jnp.cumsum(x), jnp.fft.rfft(x), jax.lax.top_k(x, 3)
 
 
-CASES = {"mlp": (mlp, BATCH), "scan": (scan, SERIES), "assorted": (assorted, SERIES[0, :16] * 3)}
+def ensemble(series):
+    return jax.vmap(lambda scale: scan(series * scale)[1])(jnp.arange(24.0)), scan(series)
+
+
+CASES = {"ensemble": (ensemble, SERIES)} | {
+    "mlp": (mlp, BATCH),
+    "scan": (scan, SERIES),
+    "assorted": (assorted, SERIES[0, :16] * 3),
+}
 
 
 def lowered(name):
@@ -76,7 +84,7 @@ def bits(arrays):
 
 
 @needs_gcc
-@pytest.mark.parametrize(("name", "threads"), [("mlp", 1), ("mlp", 3), ("scan", 1)])
+@pytest.mark.parametrize(("name", "threads"), [("mlp", 1), ("mlp", 3), ("scan", 1), ("ensemble", 3)])
 def test_a_c_program_gets_the_bits_that_python_gets(tmp_path, name, threads):
     module, x = lowered(name)
     expected = fusel.compile(module)(x)

@@ -2,7 +2,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.images import parallel_image, run_python
+from support.images import nested_image, parallel_image, run_python
 
 from fusel.runtime.executable import Executable
 
@@ -20,6 +20,15 @@ def test_every_task_runs_once_in_a_local_space_that_exists(tasks):
 def test_each_thread_starts_on_its_own_range_even_with_more_threads_than_cores(threads):
     _, owners = Executable(parallel_image(threads, rendezvous=threads), threads)()
     assert owners.tolist() == list(range(threads))
+
+
+@pytest.mark.parametrize(("outer", "threads"), [(2, 7), (3, 6), (5, 3)])
+def test_a_task_starts_jobs_of_its_own_on_the_threads_that_are_left(outer, threads):
+    team = max(1, threads // outer)
+    _, owners = Executable(nested_image(outer, team), threads)()
+    assert team == 1 or owners.tolist() == list(range(outer * team))
+    runs, _ = Executable(nested_image(outer, 50, rounds=200, meet=False), threads)()
+    assert runs.tolist() == [200] * outer * 50
 
 
 def test_callers_that_find_the_pool_busy_still_finish():

@@ -65,7 +65,12 @@ def copy_image(parameters, result, **fields):
     return make_image(write, parameters, result, **fields)
 
 
-def parallel_image(tasks, rounds=1, rendezvous=0):
+def nested_image(outer, inner, rounds=1, meet=True):
+    """The same, with the tasks in `outer` jobs of `inner` each, which are started by tasks themselves."""
+    return parallel_image(outer * inner, rounds, outer * inner * (meet and inner > 1), inner)
+
+
+def parallel_image(tasks, rounds=1, rendezvous=0, inner=None):
     """Gives how often each task ran, and on which thread last. Tasks wait until `rendezvous` have begun."""
 
     def write(f, context, inputs, outputs, scratch):
@@ -80,12 +85,23 @@ def parallel_image(tasks, rounds=1, rendezvous=0):
                 loop.exit_if(k.atomic_load(S64, arena) >= rendezvous)
                 k.call("sched_yield", S32)
 
+        if inner:
+            k = f.unit.define("starter", KERNEL_PARAMETERS)
+            own, buffers, task, local = k.parameters
+            parts = (k.address(k.load(POINTER, buffers, n), task * inner, S64) for n in range(2))
+            job = (
+                k.symbol("@kernel"),
+                pointer_list(k, *parts, k.load(POINTER, buffers, 2)),
+                k.constant(S64, inner),
+            )
+            k.call(read_context(k, own, Context.PARALLEL_FOR), None, own, *job, local, k.constant(S64, 64))
+
         runs = f.load(POINTER, outputs)
         f.fill(runs, 0, 8 * tasks)
         f.fill(scratch, 0, 8)
         buffers = pointer_list(f, runs, f.load(POINTER, outputs, 1), scratch)
         with f.loop(0, rounds):
-            job = f.symbol("@kernel"), buffers, f.constant(S64, tasks)
+            job = f.symbol(f"@{k.name}"), buffers, f.constant(S64, tasks // (inner or 1))
             local = f.address(scratch, 64), f.constant(S64, 64)
             f.call(read_context(f, context, Context.PARALLEL_FOR), None, context, *job, *local)
 

@@ -38,7 +38,7 @@ class Compilation:
         lift_weights(module)
         self._run(lowering_passes(self.generator.machine, self.generator.passes), module)
         split = split_prologue(module)
-        self._run(loop_passes(self.generator.machine), module)
+        self._run(loop_passes(self.generator.machine, self.reasons), module)
         self._fuse(module)
         return module, split
 

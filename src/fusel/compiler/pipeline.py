@@ -48,10 +48,10 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
     )
 
 
-def loop_passes(machine: Machine) -> Pipeline:
+def loop_passes(machine: Machine, reasons: Reasons) -> Pipeline:
     """The prologue is split off between `lowering_passes` and these."""
     return Pipeline(
-        *([batch_passes(machine)] if isinstance(machine, Multicore) else []),
+        *([batch_passes(machine, reasons)] if isinstance(machine, Multicore) else []),
         join_sibling_reductions,  # Before long ones are split.
         shape_for_loops,  # After the simplifier, because it would undo these.
         *([note_independent_trips] if isinstance(machine, Multicore) else []),

@@ -335,9 +335,9 @@ class _Planner:
                 free = waiting[shapes[number]]
                 copied = self.shareable[life] if life in self.copies else []
                 candidates: Iterable[Storage] = (copied, declared.get(number, ()), free)[attempt]
-                if donor := next((c for c in candidates if c in free and self._is_free_for(c, life)), None):
-                    aliases.append((self.donors[donor].parameter, number))
-                    del free[donor], lives[number]
+                if found := next((c for c in candidates if c in free and self._is_free_for(c, life)), None):
+                    aliases.append((self.donors[found].parameter, number))
+                    del free[found], lives[number]
         return sorted(aliases)
 
     def _reuse_operands(self) -> None:

@@ -31,7 +31,7 @@ from fusel.report.page import (
     tally,
 )
 from fusel.report.recording import Recording
-from fusel.runtime.thunks import KernelThunk
+from fusel.runtime.thunks import KernelThunk, ParallelThunk, Thunk
 
 _HINT = (
     "Select a kernel to see what went into it, why fusion stopped there, its time and its assembly. "
@@ -90,10 +90,30 @@ class _Fusion:
         for x in self._after.addresses:
             if not is_fusion_result(x):
                 self._tie(x, next(colours) if x.name in kernels else None)
+        self._note_threads(recording.thunks.thunks)
         for original, homes in self._homes.items():
             node, computing = self._before.node(original), [x for x in homes if x.name in kernels]
             node.twins = [self._after.addresses[x][1] for x in homes]
             node.colour = self._after.node(computing[0]).colour if len(computing) == 1 else None
+
+    def _note_threads(self, root: Thunk) -> None:
+        notes: dict[str, list[str]] = defaultdict(list)
+        for fork in post_order([root], lambda thunk: thunk.children()):
+            if isinstance(fork, ParallelThunk) and fork.counter:
+                notes[fork.name].append(f"its {fork.trips:,} trips run side by side")
+            elif isinstance(fork, ParallelThunk):
+                for number, branch in enumerate(fork.branches, 1):
+                    for thunk in branch.thunks:
+                        notes[thunk.name] = [
+                            f"in branch {number} of {len(fork.branches)} that run side by side"
+                        ]
+        for x in self._after.addresses:
+            lines = [*notes.get(x.name, ())] if not is_fusion_result(x) else []
+            if x.op is ops.WHILE:
+                lines += self._recording.reasons.get(x.called[1].root, ())
+            if lines:
+                node = self._after.node(x)
+                node.facts = [("Threads", lines), *node.facts]
 
     def _members(self, x: Instruction) -> list[Instruction]:
         """The instructions from before fusion that lie between the operands of `x` and its results."""

@@ -14,7 +14,7 @@ class Entry:
     """An instruction or a computation. Figures are sums over all calls, and include the children."""
 
     name: str
-    kind: str  # "computation", "kernel", "copy", "callback", "while" or "conditional".
+    kind: str  # "computation", "kernel", "copy", "callback", "while", "conditional" or "parallel".
     metadata: Metadata | None = None
     calls: int = 0
     nanoseconds: int = 0

@@ -14,7 +14,7 @@ from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import AnyShape, Shape, TupleShape
-from fusel.index.expr import Index, Variable, delinearize
+from fusel.index.expr import Expr, Variable, delinearize
 from fusel.loops import ir
 from fusel.loops.linalg.calls import as_lapack_call, is_linear_algebra
 from fusel.loops.lower import result_buffers
@@ -70,23 +70,22 @@ class Batch:
         if along is None or any(along in test.variables for test in tests):
             return None
         found: dict[Instruction, int | None] = dict.fromkeys(operands[: overwritten_count(x)], axis)
-        for operand, index in requests:
-            places = [place for place, position in enumerate(index) if along in position.variables]
-            if places and not self._keeps_members(along, index, places, operand.array):
+        member, within = Variable(self.count), Variable(along.extent // self.count)
+        split = {along: member.expr * within.extent + within.expr}
+        for operand, asked in requests:
+            index = [position.substitute(split) for position in asked]
+            place, *others = [n for n, position in enumerate(index) if member in position.variables] or [None]
+            if others or found.setdefault(operand, place) != place:
                 return None
-            place = places[0] if places else None
-            if found.setdefault(operand, place) != place:
+            if place is not None and not self._is_own(index[place], operand.array.dims[place], member):
                 return None
         is_hidden = x.op is ops.PAD and operands[0] not in found  # It would have to shrink all the same.
         return None if is_hidden else tuple(map(found.get, operands))
 
-    def _keeps_members(self, along: Variable, index: Index, places: Sequence[int], shape: Shape) -> bool:
-        run, left_over = divmod(shape.dims[places[0]], self.count)
-        if len(places) > 1 or left_over:
-            return False
-        member, within = Variable(self.count), Variable(along.extent // self.count)
-        position = index[places[0]].substitute({along: member.expr * within.extent + within.expr})
-        return position // run == member.expr and member not in (position % run).variables
+    def _is_own(self, position: Expr, extent: int, member: Variable) -> bool:
+        """Whether a position lies in the member's run of an axis, at the same place for every member."""
+        run, left_over = divmod(extent, self.count)
+        return not left_over and position // run == member.expr and member not in (position % run).variables
 
     def part_shape(self, shape: Shape, axis: int, size: int) -> Shape:
         return with_size(shape, axis, shape.dims[axis] // self.count * size)

@@ -18,6 +18,7 @@ MOST_TRIPS = 2**31 - 1
 
 def independent_loop(
     b: Builder,
+    name: str,
     trips: int,
     inputs: Values,
     outputs: Values,
@@ -40,6 +41,7 @@ def independent_loop(
         build_computation("trip", [state.shape], advance),
     ]
     loop = b.emit(ops.WHILE, state, called=called)
+    loop.name = name
     note_loop(loop, trips, are_independent=True)
     return [b.element(loop, 1 + len(inputs) + n) for n in range(len(outputs))]
 

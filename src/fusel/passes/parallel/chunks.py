@@ -129,7 +129,7 @@ def emit_chunks(b: Builder, chunking: Chunking) -> Instruction:
             for k in kept
         ]
 
-    outputs = dict(zip(kept, independent_loop(b, chunks, passed, firsts, chunk), strict=True))
+    outputs = dict(zip(kept, independent_loop(b, "chunks", chunks, passed, firsts, chunk), strict=True))
     return b.pack(
         [layouts[k].gather(b, outputs[k]) if k in kept else first for k, first in enumerate(initial)]
     )

@@ -8,6 +8,7 @@ from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction, Module
 from fusel.loops.machine import Multicore
 from fusel.passes.flatten import forward_element
+from fusel.passes.fusion.outline import Reasons
 from fusel.passes.inline import CONTROL_FLOW
 from fusel.passes.parallel.chunks import emit_chunks, plan_chunks
 from fusel.passes.parallel.scatters import split_scatters
@@ -21,12 +22,16 @@ from fusel.passes.simplify import simplify
 _ENOUGH_TRIPS = 16  # To keep threads busy without cutting what each trip does.
 
 
-def batch_passes(machine: Multicore) -> Pipeline:
-    """They get simplified core HLO."""
+def batch_passes(machine: Multicore, reasons: Reasons) -> Pipeline:
+    """They get simplified core HLO. Why a loop is left whole is noted for the root of its body."""
 
     def split_batch(b: Builder, loop: Instruction) -> Instruction | None:
-        chunking = "" if _keeps_threads_busy(loop) else plan_chunks(loop, machine)
-        return None if isinstance(chunking, str) else emit_chunks(b, chunking)
+        if _keeps_threads_busy(loop):
+            return None
+        if isinstance(chunking := plan_chunks(loop, machine), str):
+            reasons[loop.called[1].root] = [f"it is not cut into chunks: {chunking}"]
+            return None
+        return emit_chunks(b, chunking)
 
     def split_batches(module: Module) -> bool:
         rules = [Rule((ops.WHILE,), split_batch), split_scatters(machine)]

@@ -35,7 +35,9 @@ def free_trips(b: Builder, loop: Instruction) -> Instruction | None:
         following = inline(inner, trips.body, [inner.pack([state[k] for k in sorted(state)])])
         return [following.operands[k] for k in slots]
 
-    outputs = independent_loop(b, trips.count, [initial[k] for k in kept], [initial[k] for k in slots], trip)
+    outputs = independent_loop(
+        b, loop.name, trips.count, [initial[k] for k in kept], [initial[k] for k in slots], trip
+    )
     return last_state(b, trips, dict(zip(slots, outputs, strict=True)))
 
 
