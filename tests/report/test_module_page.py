@@ -21,8 +21,7 @@ def loop(condition, start="s32[] parameter(1)"):
       v = f32[2048] get-tuple-element(state), index=1
       one = s32[] constant(1)
       next = s32[] add(i, one)
-      turned = f32[2048] reverse(v), dimensions={{0}}
-      wave = f32[2048] sine(turned)
+      wave = f32[2048] sine(v)
       ROOT new = (s32[], f32[2048]) tuple(next, wave)
     }}
     ENTRY main {{
@@ -119,15 +118,18 @@ def test_instructions_of_one_name_are_told_apart_and_the_module_is_left_alone():
 
 def test_a_counted_loop_multiplies_the_calls_of_its_kernels():
     rows = kernel_rows(page_of(loop("compare(i, limit), direction=LT", "s32[] constant(0)")))
-    assert (rows["wave"]["Calls"], rows["after"]["Calls"]) == ("500", "1")
+    chunks, left_over = divmod(int(rows["wave"]["Calls"].replace(",", "")), 500)
+    assert chunks > 1
+    assert (left_over, rows["after"]["Calls"]) == (0, "1")
 
 
 @pytest.mark.parametrize(
-    ("operand", "note"), [("v", "trips run side by side"), ("turned", "turned combines the members")]
+    ("operation", "note"),
+    [("sine(v)", "trips run side by side"), ("reverse(v), dimensions={0}", "wave combines the members")],
 )
-def test_a_loop_says_how_threads_share_it_or_why_not(operand, note):
+def test_a_loop_says_how_threads_share_it_or_why_not(operation, note):
     text = loop("compare(i, limit), direction=LT", "s32[] constant(0)")
-    page = page_of(text.replace("sine(turned)", f"sine({operand})"))
+    page = page_of(text.replace("sine(v)", operation))
     [line] = [
         line for graph in page.graphs for node in graph.nodes for line in facts(node).get("Threads", ())
     ]

@@ -250,7 +250,7 @@ def _wake_followers(f: Builder, team: _Team, member: Value) -> None:
                 f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
                 f.call("pthread_mutex_lock", S32, seat.address(_Seat.MUTEX))
                 f.call("pthread_mutex_unlock", S32, seat.address(_Seat.MUTEX))
-                f.call("pthread_cond_signal", S32, seat.address(_Seat.CONDITION))
+                f.call("pthread_cond_broadcast", S32, seat.address(_Seat.CONDITION))
 
 
 def _run_chunk(f: Builder, team: _Team, member: Value, owner: Value, chunk: Value) -> None:
