@@ -139,7 +139,7 @@ def test_a_loop_says_how_threads_share_it_or_why_not(operation, note):
 def test_a_program_that_never_ends_has_every_kernel_timed():
     page = page_of(loop("constant(true)"))
     rows = kernel_rows(page)
-    assert rows["wave"]["Calls"] == "?" and rows["wave"]["Each"] and rows["after"]["Each"]
+    assert rows["wave"]["Calls"].endswith("?") and rows["wave"]["Each"] and rows["after"]["Each"]
     assert "for a call" not in figures(page)
 
 

@@ -74,8 +74,9 @@ class Batch:
         split = {along: member.expr * within.extent + within.expr}
         for operand, asked in requests:
             index = [position.substitute(split) for position in asked]
-            place, *others = [n for n, position in enumerate(index) if member in position.variables] or [None]
-            if others or found.setdefault(operand, place) != place:
+            places = [n for n, position in enumerate(index) if member in position.variables]
+            place = places[0] if places else None
+            if len(places) > 1 or found.setdefault(operand, place) != place:
                 return None
             if place is not None and not self._is_own(index[place], operand.array.dims[place], member):
                 return None
