@@ -16,6 +16,7 @@ from fusel.passes.fusion.stages import form_stages
 from fusel.passes.narrow_products import fit_narrow_products
 from fusel.passes.parallel.passes import batch_passes, note_independent_trips
 from fusel.passes.pipeline import Pass, Pipeline
+from fusel.passes.recompute import recompute_huge_values
 from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.sibling_reductions import join_sibling_reductions
 from fusel.passes.simplify import PREPARE, SIMPLIFY
@@ -38,6 +39,9 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
     def fit_products(module: Module) -> bool:
         return fit_narrow_products(module, machine)
 
+    def recompute(module: Module) -> bool:
+        return recompute_huge_values(module, machine)
+
     return Pipeline(
         PREPARE,
         EXPAND_TO_CORE,
@@ -45,6 +49,7 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
         refuse_unsupported,  # After the simplifier, which may find an unsupported operation dead.
         fit_products,
         *own,
+        recompute,  # Last, since merging equal instructions would undo it.
     )
 
 

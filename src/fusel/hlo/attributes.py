@@ -149,6 +149,7 @@ class Dot:
     lhs_batch_dims: Dims = ()
     rhs_batch_dims: Dims = ()
     operand_precision: Precision | None = None
+    in_order: bool = False  # fusel's own: terms are added one by one, so copies give the same bits.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from jax._src import compiler, config, core, dtypes, tree_util, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir
+from jax._src.lax import lax as lax_rules
 from jax._src.lib import _jax, xla_client
 from jax.sharding import Mesh, NamedSharding
 from jaxlib.mlir.dialects import stablehlo
@@ -136,6 +138,8 @@ _OWN_FUNCTIONS: Any = (
     _left_whole(jax.lax.sin_p, stablehlo.sine),
     _left_whole(jax.lax.cos_p, stablehlo.cosine),
     _left_whole(jax.lax.logistic_p, stablehlo.logistic),
+    # For a CPU, JAX would multiply every row by every group.
+    (lax_rules.ragged_dot_general_p, partial(lax_rules._ragged_dot_general_lower, platform="cpu")),
 )
 
 

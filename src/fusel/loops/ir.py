@@ -146,6 +146,7 @@ class Reduction:
     initial: tuple[Node, ...]
     results: tuple[Access, ...]
     instruction: DotInstruction | None = None  # That multiplies the terms, if they are words.
+    in_order: bool = False  # Whether even a sum takes its terms one by one.
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Reducer:
         self._initial = reduction.initial
         self._instruction = reduction.instruction
         operations = commutative_operations(reduction.reducer) if reduction.reducer else [ops.ADD]
+        operations = None if reduction.in_order else operations
         self._operations = list(zip(operations or (), reduction.initial, strict=False))
         positions = (n for n, term in enumerate(reduction.terms) if _tells_order(term, stage.reduced))
         is_selection = not operations and reduction.reducer and only_picks(reduction.reducer)

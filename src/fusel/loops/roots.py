@@ -69,7 +69,13 @@ def reduction_stage(root: Instruction, results: Sequence[ir.Buffer]) -> Asking[i
     if root.op is ops.TRANSPOSE:
         root, index = root.operands[0], transposed_index(root, index)
     reduced, terms, initial = yield from _TERMS[root.op](root, index)
-    reduction = ir.Reduction(root.called[0] if root.called else None, tuple(terms), tuple(initial), places)
+    reduction = ir.Reduction(
+        root.called[0] if root.called else None,
+        tuple(terms),
+        tuple(initial),
+        places,
+        in_order=root.op is ops.DOT and root.attrs.in_order,
+    )
     return ir.Stage(axes, reduced=tuple(reduced), reduction=reduction)
 
 

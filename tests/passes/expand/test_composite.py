@@ -1,7 +1,11 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.compiled import whole
 from support.expansion import binary, check_close, check_exact, expand, program
 
+import fusel
 from fusel.errors import UnsupportedError
 
 
@@ -77,3 +81,22 @@ def test_a_collective_that_needs_a_peer_is_refused():
     body = "x = f32[4] parameter(0)\nROOT r = f32[8] all-gather(x), replica_groups={{0,1}}, dimensions={0}"
     with pytest.raises(UnsupportedError, match="all-gather without a peer"):
         expand(program(body))
+
+
+@pytest.mark.parametrize("sizes", [[7, 0, 30, 2], [0, 0, 0, 40], [9, 9, 9, 9], [25, 25, 25, 25]])
+def test_a_ragged_dot_and_its_gradients_keep_to_their_groups(sizes):
+    def experts(x, weights, sizes):
+        y, pull_back = jax.vjp(lambda x, weights: jax.lax.ragged_dot(x, weights, sizes), x, weights)
+        return y, *pull_back(jnp.ones_like(y))
+
+    x, weights = whole(40, 6), whole(4, 6, 5)
+    weights[1, 0, 0] = np.inf
+    expected = np.zeros((40, 5), np.float32), np.zeros_like(x), np.zeros_like(weights)
+    with np.errstate(invalid="ignore"):
+        for group, rows in enumerate(np.split(np.arange(40), np.cumsum(sizes))[:4]):
+            expected[0][rows] = (x[rows, :, None] * weights[group]).sum(1)
+            expected[1][rows], expected[2][group] = weights[group].sum(1), x[rows].sum(0)[:, None]
+    function, arguments = fusel.jit(experts), (x, weights, np.array(sizes, np.int32))
+    assert "ragged-dot(" in str(function.lower(*arguments))
+    for result, wanted in zip(function(*arguments), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)

@@ -53,6 +53,9 @@ class CpuGenerator:
     def digits(self, lowered: Lowered) -> Mapping[tuple[ir.Buffer, int], int]:
         return profile_stage(lowered, self.machine).digits
 
+    def holding_time(self, byte_size: int) -> float:
+        return max(0, byte_size - self.machine.cache_bytes[-1]) * self.machine.holding_cycles
+
     def time(self, members: Sequence[Member], private: set[Hashable]) -> float:
         return choose_tiling(members, private, self.machine).time
 

@@ -23,7 +23,8 @@ class Cpu(Multicore):
     launch_cycles: float = 3_000  # To hand a kernel's tasks to the other threads, and wait for them.
 
     parallel_cycles: float = 30_000  # Below this, waking another thread costs more than it saves.
-    private_bytes: int = 8 << 20  # Of temporaries that each thread may have for the trips of a loop.
+    private_bytes: int = 8 << 20  # Of temporaries that each thread may have, for a tile or a loop's trips.
+    holding_cycles: float = 2  # What it is worth not to need a byte of memory that no cache holds.
     task_cycles: float = 100  # For each stage of each tile.
     access_instructions: float = 0.15  # Of a load or store, while its own ports are not the limit.
     loop_instructions: float = 0.4  # Of one trip.

@@ -7,8 +7,9 @@ groups should become one kernel.
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fusel.backends.cpu.machine import Cpu
@@ -23,7 +24,7 @@ from fusel.loops.transform import digit_stride, edges, panel_of, stride_between_
 from fusel.loops.words import in_words
 
 _VERSION_SHARE = 0.015  # What compiling the code again, for a smaller last tile, has to save.
-_LARGEST_LOCAL_BYTES = 8 << 20
+_LOCAL_SHARE = 0.03  # What a tile has to save for each `private_bytes` that it takes beyond the first.
 
 
 def traffic_cycles(byte_count: float, footprint: float, cpu: Cpu) -> float:
@@ -35,7 +36,6 @@ class AxisProfile:
     extent: int
     step: int  # Of the register block that the stage would like.
     unit: int  # Of any register block: the lanes along a vector axis, and 1 along the others.
-    cut_cycles: float  # What each further part costs.
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class StageProfile:
     axes: dict[int, AxisProfile]  # By position, for the axes that can be tiled.
     touched_bytes: dict[ir.Buffer, int]
     digits: dict[tuple[ir.Buffer, int], int]  # The stride of each axis that partitions a buffer.
+    cut_cycles: dict[tuple[ir.Buffer, int], float]  # What each further part of an axis costs, for a buffer.
 
 
 @lru_cache(maxsize=4096)
@@ -62,17 +63,18 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
         for n in ir.operands_first([schedule.packed] if schedule.packed else [])
         if isinstance(n, ir.Load)
     }
-    digits, axes = {}, {}
+    digits, axes, cuts = {}, {}, defaultdict[tuple[ir.Buffer, int], float](float)
     for number, axis in enumerate(stage.axes):
-        cut_cycles = 0.0
         for buffer, accesses in by_buffer.items():
             if stride := digit_stride(accesses, axis):
                 digits[buffer, number] = stride
             # Each panel reads the other factor again, in one tile or in many.
             if axis in accesses[0].variables or not (schedule.shared and axis is schedule.vector):
-                cut_cycles += _cut_cycles(accesses[0], axis, touched[buffer], buffer in packed, cpu)
+                cuts[buffer, number] = _cut_cycles(
+                    accesses[0], stage.axes[: number + 1], touched[buffer], buffer in packed, cpu
+                )
         if stage.is_scatter:  # Each part goes through all the indices again.
-            cut_cycles += (
+            cuts[lowered.results[0], number] += (
                 0 if any(axis in g.variables for g in stage.guards) else 4 * stage.point_count / axis.extent
             )
         if not stage.is_scatter or (lowered.results[0], number) in digits:
@@ -82,19 +84,24 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
             unit = schedule.lanes if axis is schedule.vector else 1
             if panel := next(filter(None, (panel_of(access.expr, axis) for access in stage.accesses)), None):
                 step = unit = panel.width
-            axes[number] = AxisProfile(axis.extent, step, unit, cut_cycles)
+            axes[number] = AxisProfile(axis.extent, step, unit)
     # The schedule was priced for computing every piece of a concatenation at every point.
     pieces = max(map(len, edges(stage).values()), default=0) + 1
-    return StageProfile(schedule.cycles / (pieces if pieces > 4 else 1), axes, touched, digits)
+    return StageProfile(schedule.cycles / (pieces if pieces > 4 else 1), axes, touched, digits, cuts)
 
 
 def _distinct_count(access: ir.Access) -> int:
     return math.prod(axis.extent for axis in access.variables)
 
 
-def _cut_cycles(access: ir.Access, axis: Variable, byte_count: int, is_packed: bool, cpu: Cpu) -> float:
+def _cut_cycles(
+    access: ir.Access, axes: Sequence[Variable], byte_count: int, is_packed: bool, cpu: Cpu
+) -> float:
+    """For the last of `axes`. Neighbouring tiles differ in that, and share the others."""
+    *outer, axis = axes
     if axis not in access.variables:
-        return traffic_cycles(byte_count, byte_count, cpu) + byte_count / 12 * is_packed
+        footprint = byte_count / math.prod(each.extent for each in outer if each in access.variables)
+        return traffic_cycles(byte_count, footprint, cpu) + byte_count / 12 * is_packed
     if panel_of(access.expr, axis):
         return 0
     stride = abs(stride_between_edges(access, axis) or 0) * access.dtype.byte_size
@@ -150,6 +157,15 @@ def _best_tiling(members: tuple[Member, ...], private: frozenset[Hashable], cpu:
         )
         for n in range(len(members[0].axes))
     ]
+    cuts = [  # A private array is one run of memory in any tile.
+        sum(
+            profile.cut_cycles.get((buffer, member.axes[n]), 0)
+            for member, profile in zip(members, profiles, strict=True)
+            for key, buffer in member.arrays()
+            if key not in private
+        )
+        for n in range(len(axes))
+    ]
     extents, footprint = tuple(axis.extent for axis in axes), sum(kept.values())
 
     def estimate(sizes: tuple[int, ...]) -> Tiling:
@@ -160,9 +176,8 @@ def _best_tiling(members: tuple[Member, ...], private: frozenset[Hashable], cpu:
             + traffic_cycles(revisited, footprint * share, cpu)
             + (tasks - 1) * cpu.task_cycles * len(members)
         )
-        cycles += sum(axis.cut_cycles * (count - 1) for axis, count in zip(axes, parts, strict=True))
-        if local_bytes * share > _LARGEST_LOCAL_BYTES:
-            cycles += local_bytes * share
+        cycles += sum(cut * (count - 1) for cut, count in zip(cuts, parts, strict=True))
+        cycles *= 1 + _LOCAL_SHARE * max(0, local_bytes * share / cpu.private_bytes - 1)
         versions = math.prod(1 + (extent % size > 0) for extent, size in zip(extents, sizes, strict=True))
         time = cycles * (1 + _VERSION_SHARE * (versions - 1))
         is_parallel = tasks > 1 and fixed >= cpu.parallel_cycles
@@ -172,8 +187,13 @@ def _best_tiling(members: tuple[Member, ...], private: frozenset[Hashable], cpu:
 
     best = current = estimate(extents)
     while fixed >= cpu.parallel_cycles and current.time < 2 * best.time:
+        # Rather than too much memory, a tile has less than a whole register block.
+        is_large = local_bytes * math.prod(current.sizes) > cpu.private_bytes * math.prod(extents)
+        finer = [replace(axis, step=axis.unit) for axis in axes] if is_large else axes
         halved = [
-            _halve(current.sizes, n, axis) for n, axis in enumerate(axes) if current.sizes[n] > axis.step
+            _halve(current.sizes, n, axis if current.sizes[n] > axis.step else finer[n])
+            for n, axis in enumerate(axes)
+            if current.sizes[n] > finer[n].step
         ]
         if not halved:
             break
@@ -188,7 +208,7 @@ def _shared_axis(views: Sequence[tuple[float, AxisProfile]]) -> AxisProfile:
     steps = [axis.step for cycles, axis in views if cycles >= total / (4 * len(views))]
     step = math.lcm(*steps) if math.lcm(*steps) <= 4 * max(steps) else max(steps)
     unit = max(axis.unit for cycles, axis in views if axis.step in steps)
-    return AxisProfile(views[0][1].extent, step, unit, sum(axis.cut_cycles for _, axis in views))
+    return AxisProfile(views[0][1].extent, step, unit)
 
 
 def _halve(sizes: tuple[int, ...], number: int, axis: AxisProfile) -> tuple[int, ...]:

@@ -48,6 +48,9 @@ class GpuGenerator:
     def digits(self, lowered: Lowered) -> Mapping[tuple[ir.Buffer, int], int]:
         return digits(lowered)
 
+    def holding_time(self, byte_size: int) -> float:
+        return max(0, byte_size - self.machine.cache_bytes[-1]) / self.machine.bytes_per_microsecond
+
     def time(self, members: Sequence[Member], private: set[Hashable]) -> float:
         return microseconds(members, private, self.machine)
 

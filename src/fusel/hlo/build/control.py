@@ -15,23 +15,27 @@ INDEX = Shape(DType.S64)
 Step = Callable[[Builder, Instruction, list[Instruction]], Sequence[Instruction]]
 
 
-def repeat(b: Builder, count: int, state: Sequence[Instruction], step: Step) -> list[Instruction]:
+def repeat(
+    b: Builder, count: int | Instruction, state: Sequence[Instruction], step: Step
+) -> list[Instruction]:
     """The state after `count` steps. Whatever a step reads has to be part of it."""
     if count == 0:
         return list(state)
+    bound, size = [] if isinstance(count, int) else [count], len(state)
 
     def condition(inner: Builder, packed: Instruction) -> Instruction:
-        return (Term(inner, inner.element(packed, 0)) < count).instruction
+        limit = count if isinstance(count, int) else Term(inner, inner.element(packed, size + 1))
+        return (Term(inner, inner.element(packed, 0)) < limit).instruction
 
     def body(inner: Builder, packed: Instruction) -> Instruction:
         inner.metadata = b.metadata
         index, *old = inner.unpack(packed)
-        new = step(inner, index, old)
+        new = step(inner, index, old[:size])
         return inner.pack([(Term(inner, index) + 1).instruction, *new, *old[len(new) :]])
 
-    initial = b.pack([b.full(INDEX, 0), *state])
+    initial = b.pack([b.full(INDEX, 0), *state, *bound])
     called = [build_computation(part.__name__, [initial.shape], part) for part in (condition, body)]
-    return b.unpack(b.emit(ops.WHILE, initial, called=called))[1:]
+    return b.unpack(b.emit(ops.WHILE, initial, called=called))[1 : size + 1]
 
 
 def call(b: Builder, computation: Computation, arguments: Sequence[Instruction]) -> list[Instruction]:

@@ -99,7 +99,9 @@ def _degree(coefficients: Sequence[float], dtype: DType) -> int:
 
 def _horner(coefficients: Sequence[float], u: AnyTerm) -> AnyTerm:
     """A Chebyshev series in a third of Clenshaw's steps, if it falls too fast for its powers to cancel."""
-    *lower, highest = np.polynomial.chebyshev.cheb2poly(coefficients[: _degree(coefficients, u.dtype) + 1])
+    *lower, highest = map(
+        float, np.polynomial.chebyshev.cheb2poly(coefficients[: _degree(coefficients, u.dtype) + 1])
+    )
     z, total = u.apply(ops.FMA, 2.0, -1.0), u.like(highest)
     for coefficient in reversed(lower):
         total = total.apply(ops.FMA, z, coefficient)

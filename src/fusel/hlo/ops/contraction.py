@@ -1,6 +1,7 @@
 """Sums of products. The operands and the result may each have their own element type."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -112,23 +113,35 @@ def _infer_ragged_dot(instruction: Instruction[at.RaggedDot]) -> Shape:
 def _ragged_dot(
     _: Evaluator, instruction: Instruction[at.RaggedDot], lhs: Array, rhs: Array, sizes: Array
 ) -> Array:
-    """Each group multiplies the left operand with everything outside the group set to zero."""
+    """Each group takes part only where the ragged axis is within it, so its NaNs stay its own."""
     attrs, shape, dot = instruction.attrs, instruction.array, _group_dot(instruction.attrs)
     lhs, rhs = _widened(instruction, lhs, rhs)
     [ragged] = attrs.lhs_ragged_dims
     if ragged in attrs.lhs_batch_dims:
         return convert(_contract(dot, lhs, rhs).reshape(shape.dims), shape.dtype)
-    positions = np.indices(lhs.shape, sparse=True)
-    varying = [positions[axis] for axis in _axes_before_ragged(attrs, lhs.ndim)[: sizes.ndim - 1]]
-    total, start = np.zeros(shape.dims, lhs.dtype), 0
+    leading = (*_axes_before_ragged(attrs, lhs.ndim), ragged)
+    paired = dict(
+        zip(
+            dot.lhs_batch_dims + dot.lhs_contracting_dims,
+            dot.rhs_batch_dims + dot.rhs_contracting_dims,
+            strict=True,
+        )
+    )
+    total, limits = np.zeros(shape.dims, lhs.dtype), np.cumsum(sizes, -1, np.int64)
+
+    def masked(x: Array, axes: Sequence[int], group: int) -> Array:
+        positions = np.indices(x.shape, sparse=True)
+        where = (*(positions[axis] for axis in axes[: sizes.ndim - 1]), group)
+        past = limits[where] - positions[axes[-1]]
+        return np.where((past > 0) & (past <= sizes[where].astype(np.int64)), x, 0)
+
     for group in range(sizes.shape[-1]):
-        limit = start + sizes[(*varying, group)].astype(np.int64)
-        members = np.where((start <= positions[ragged]) & (positions[ragged] < limit), lhs, 0)
         if attrs.rhs_group_dims:
-            total += _contract(dot, members, rhs.take(group, attrs.rhs_group_dims[0])).reshape(shape.dims)
+            part = _contract(dot, lhs, rhs.take(group, attrs.rhs_group_dims[0])).reshape(shape.dims)
+            total += masked(part, range(len(leading)), group)
         else:
-            total[group] = _contract(dot, members, rhs).reshape(shape.dims[1:])
-        start = limit
+            right = masked(rhs, [paired[axis] for axis in leading], group)
+            total[group] = _contract(dot, masked(lhs, leading, group), right).reshape(shape.dims[1:])
     return convert(total, shape.dtype)
 
 

@@ -15,7 +15,7 @@ from fusel.hlo.dtype import DType
 from fusel.loops.elements import compute_type
 from fusel.loops.math.exact import round_off
 from fusel.loops.math.floats import absolute, at_least, at_most, format_of, from_bits, select, to_bits
-from fusel.native.types import F32, F64, S8, S32, U8, U16, U32, U64, Kind, machine_type
+from fusel.native.types import F32, F64, S32, U8, U16, U32, U64, Kind, machine_type
 from fusel.native.value import Value
 
 _F16 = machine_type(Kind.FLOAT, 16, 1)
@@ -133,8 +133,8 @@ def _widen(x: Value, dtype: DType) -> Value:
         return x
     if dtype.is_float:
         return _widen_float(x, dtype)
-    spare = 8 - dtype.bits
-    return (x.to(S8 if dtype.is_signed else U8) << spare) >> spare
+    spare = 32 - dtype.bits  # Few machines can shift bytes.
+    return (x.to(U32).bitcast(S32 if dtype.is_signed else U32) << spare) >> spare
 
 
 def convert(x: Value, source: DType, dtype: DType) -> Value:

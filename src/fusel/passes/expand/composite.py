@@ -1,4 +1,4 @@
-"""Operations that stand for a short program: batch normalisation, scan and ragged-dot."""
+"""Operations that stand for a short program: batch normalisation and scan."""
 
 import math
 
@@ -6,15 +6,12 @@ from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.control import repeat
-from fusel.hlo.build.formula import Term, where
+from fusel.hlo.build.formula import Term
 from fusel.hlo.build.indexing import read_at, write_at
-from fusel.hlo.build.operand import Operand
-from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import other_axes
 from fusel.hlo.shape import Shape
 from fusel.passes.expand.narrow import wide_type
-from fusel.passes.expand.plain_forms import accumulator_type
 from fusel.passes.flatten import leaves, nest
 from fusel.passes.rewrite import rule
 
@@ -97,41 +94,4 @@ def scan_in_a_loop(b: Builder, instruction: Instruction[at.Scan]) -> Instruction
     return nest(b, instruction.shape, iter(repeat(b, length, [*outputs, *carries, *inputs], step)))
 
 
-@rule(ops.RAGGED_DOT)
-def multiply_group_by_group(b: Builder, instruction: Instruction[at.RaggedDot]) -> Instruction:
-    """Each group multiplies the left operand with everything outside the group set to zero."""
-    attrs, (lhs, rhs, sizes) = instruction.attrs, instruction.operands
-    [ragged], batch, contracting = attrs.lhs_ragged_dims, attrs.lhs_batch_dims, attrs.lhs_contracting_dims
-    in_group = other_axes(rhs.array.rank, attrs.rhs_group_dims).index
-    dot = at.Dot(
-        contracting,
-        tuple(map(in_group, attrs.rhs_contracting_dims)),
-        batch,
-        tuple(map(in_group, attrs.rhs_batch_dims)),
-        attrs.operand_precision,
-    )
-    if ragged in batch:
-        return b.emit(ops.DOT, lhs, rhs, attrs=dot, shape=instruction.shape)
-    total, group_axis = instruction.array.with_dtype(accumulator_type(instruction)), sizes.array.rank - 1
-    # The leading axes of the sizes are those of the left operand that come before the ragged one.
-    inner = contracting if ragged in contracting else other_axes(lhs.array.rank, batch + contracting)
-    varying = (batch + inner)[:group_axis]
-
-    def step(b: Builder, group: Instruction, state: list[Instruction]) -> list[Instruction]:
-        result, left, right, *bounds = state
-        dims = left.array.dims
-        size, limit = (Term(b, b.broadcast(read_at(b, x, group, group_axis), dims, varying)) for x in bounds)
-        place = Term(b, b.iota(Shape(DType.S64, dims), ragged))
-        members = where((place >= limit - size) & (place < limit), Term(b, left), 0).instruction
-        if not attrs.rhs_group_dims:
-            return [write_at(b, result, group, b.emit(ops.DOT, members, right, attrs=dot, shape=total))]
-        factor = read_at(b, right, group, attrs.rhs_group_dims[0])
-        return [b.emit(ops.ADD, result, b.emit(ops.DOT, members, factor, attrs=dot, shape=total))]
-
-    sizes = b.convert(sizes, DType.S64)
-    factors = [b.convert(x, total.dtype) for x in (lhs, rhs)]
-    state = [b.full(total, 0), *factors, sizes, Operand(b, sizes).scan(group_axis).instruction]
-    return b.convert(repeat(b, sizes.array.dims[-1], state, step)[0], instruction.array.dtype)
-
-
-RULES = (expand_inference, expand_training, expand_gradient, scan_in_a_loop, multiply_group_by_group)
+RULES = (expand_inference, expand_training, expand_gradient, scan_in_a_loop)

@@ -11,6 +11,7 @@ from fusel.passes.expand.core import check_core, is_core
 from fusel.passes.expand.custom_calls import expand_custom_call
 from fusel.passes.expand.layouts import drop_layouts
 from fusel.passes.expand.narrow import widen_narrow
+from fusel.passes.expand.ragged import multiply_group_by_group
 from fusel.passes.expand.random_numbers import generate_bits, seed_random_numbers
 from fusel.passes.expand.select_and_scatter import expand_select_and_scatter
 from fusel.passes.flatten import forward_element
@@ -26,6 +27,7 @@ _RARE_RULES = RuleSet(
         *plain_forms.RULES,
         *collectives.RULES,
         *composite.RULES,
+        multiply_group_by_group,
         generate_bits,
         expand_custom_call,
         expand_select_and_scatter,

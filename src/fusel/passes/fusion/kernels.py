@@ -20,6 +20,7 @@ from fusel.passes.fusion.outline import Outlined, Outliner, Reasons, fusible_com
 
 _MOST_STAGES = 24
 _TOLERANCE = 1.03  # A small stage saves nothing by joining, but stands between large ones that would.
+_BLOWN_UP = 8
 _CYCLE = "another kernel has to run between them"
 _SHARED_BYTES = 256 << 10  # Stages that only read the same array are joined from this size on.
 
@@ -52,7 +53,7 @@ class _KernelFormer:
         self.position = {x: number for number, x in enumerate(self.order)}
         self.readers: dict[Hashable, list[Instruction]] = {}
         self.returned = {array_key(computation.root)}
-        self.refusals: dict[tuple[_Group, _Group], str] = {}
+        self.refusals: dict[tuple[_Group, _Group, ArrayKey], str] = {}
         self.groups: dict[Instruction, _Group] = {}
 
     def run(self, outliner: Outliner, reasons: Reasons) -> bool:
@@ -67,13 +68,17 @@ class _KernelFormer:
         )
         links = sorted(self._links(), key=lambda link: -_byte_size(link[2]))
         # Joins that cost no axis come first. A join refused for a path around it may fit once that is joined.
-        for may_lose_axes in (False, False, True, True):
-            for producer, consumer, key in links:
+        # Arrays that are worth memory go before all others, whose joins might cost the axes that theirs need.
+        urgent = [
+            link for link in links if self.model.holding_time(_byte_size(link[2])) and link[2][0] is link[0]
+        ]
+        for tried, may_lose_axes in itertools.product((urgent, links), (False, False, True, True)):
+            for producer, consumer, key in tried:
                 if self._is_in_large_group(producer) or self._is_in_large_group(consumer):
-                    pair = first, second = self._group(producer), self._group(consumer)
-                    if first is not second and self.refusals.get(pair, _CYCLE) is _CYCLE:
+                    attempt = first, second, _ = self._group(producer), self._group(consumer), key
+                    if first is not second and self.refusals.get(attempt, _CYCLE) is _CYCLE:
                         refusal = self._try_join(graph, first, second, key, may_lose_axes)
-                        self.refusals |= {pair: refusal} if refusal else {}
+                        self.refusals |= {attempt: refusal} if refusal else {}
         joined = [group for group in dict.fromkeys(self.groups.values()) if len(group.stages) > 1]
         outlined = [self._outline(outliner, group) for group in joined]
         self._explain(
@@ -90,7 +95,10 @@ class _KernelFormer:
     def _explain(self, fusions: dict[_Group, Instruction], reasons: Reasons) -> None:
         for group, fusion in fusions.items():
             reasons[fusion] = [line for stage in group.stages for line in reasons.pop(stage, ())]
-        for (first, second), refusal in self.refusals.items():
+        by_pair = {
+            (first, second): refusal for (first, second, _), refusal in reversed(self.refusals.items())
+        }
+        for (first, second), refusal in reversed(by_pair.items()):
             if self.groups[first.node] is first and self.groups[second.node] is second:
                 line = f"not joined with {fusions.get(second, second.node).name}: {refusal}"
                 reasons.setdefault(fusions.get(first, first.node), []).append(line)
@@ -146,12 +154,28 @@ class _KernelFormer:
             for stage, member in group.stages.items()
         }
         time, apart = self._time(stages), first.time + second.time
-        if time > apart * (1 if loses_axes else _TOLERANCE):
+        # This join may be only a step toward never storing an array: it has more readers, or a small stage
+        # stands between them.
+        is_step = not loses_axes and link[0] in stages and second.time < first.time / _BLOWN_UP
+        held = [(stage, n) for stage in first.stages for n in range(len(stage.shape.leaves))]
+        spared = max((self._holding_time(first, key) for key in held if is_step or key == link), default=0)
+        if time > apart * (1 if loses_axes else _TOLERANCE) + spared:
             return f"together they would take {time / apart:.2f} times as long"
         if not graph.contract(first.node, second.node):
             return _CYCLE
         self.groups.update(dict.fromkeys(stages, _Group(stages, time)))
         return None
+
+    def _holding_time(self, group: _Group, array: ArrayKey) -> float:
+        """Of an array that the group makes from far smaller ones, as a table of all pairs is, and stores."""
+        time = self.model.holding_time(_byte_size(array))
+        if not time or array in self.returned or array in self._private(group.stages):
+            return 0
+        read = (key for stage in group.stages for key in map(array_key, stage.operands))
+        is_blown_up = all(
+            key[0] in group.stages or _byte_size(key) * _BLOWN_UP <= _byte_size(array) for key in read
+        )
+        return time if is_blown_up else 0
 
     def _shared_axes(self, first: _Group, second: _Group, link: ArrayKey) -> list[tuple[int, int]]:
         """The pairs of tile axes that divide alike the link and every array passed between the groups."""

@@ -24,5 +24,8 @@ class TilingModel(Protocol):
     def digits(self, lowered: Lowered) -> Mapping[tuple[ir.Buffer, int], int]:
         """The stride of each axis that partitions a buffer."""
 
+    def holding_time(self, byte_size: int) -> float:
+        """What it is worth, beside time, that an array of this size never exists whole."""
+
     def time(self, members: Sequence[Member], private: set[Hashable]) -> float:
         """Of these stages as one kernel, outside which nothing reads the `private` arrays."""

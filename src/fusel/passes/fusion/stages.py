@@ -193,6 +193,12 @@ class _StageFormer:
             return "its user's stage is full"
         if x.op is ops.CONCATENATE and len(x.operands) > _MOST_PIECES:
             return "its user's code would be repeated for each piece"
+        if (
+            x.array.byte_size > self.machine.cache_bytes[-1]
+            and not self.read_bytes[x]
+            and cost <= _WORTH_STORING
+        ):
+            return None  # A mask, say, made from positions and far smaller arrays.
         evaluations = sum(uses.values())
         store = self.machine.storing_instructions(x.array.byte_size)
         if (
