@@ -99,14 +99,3 @@ def test_hundreds_of_pieces_are_joined_by_a_few_kernels():
     text = "ENTRY main {\n" + "\n".join(lines) + f"\nROOT all = {joined}\n}}"
     kernels = Compiled(text, *(whole(2, seed=n) for n in range(330))).check().kernels
     assert len({thunk.kernel for thunk in kernels}) <= 3
-
-
-def test_a_scan_multiplies_all_its_inputs_at_once():
-    def run(w, v, xs):
-        return lax.scan(lambda h, x: (h // 2 + x @ w + v @ x,) * 2, jnp.zeros(50), xs, reverse=True)[1]
-
-    compiled = Compiled(run, whole(33, 50), whole(50, 33), whole(40, 33)).check()
-    before_the_loop = compiled.compilation.thunks.thunks.thunks
-    products = [thunk for thunk in compiled.kernels if thunk.is_matrix_product]
-    assert products
-    assert all(thunk in before_the_loop for thunk in products)

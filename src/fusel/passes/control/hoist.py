@@ -22,7 +22,7 @@ _NEGLIGIBLE_BYTES = 64
 
 @rule(ops.WHILE)
 def hoist_invariants(b: Builder, loop: Instruction) -> Instruction | None:
-    hoisted = _worth_hoisting(_invariants(loop))
+    hoisted = _worth_hoisting(find_invariants(loop))
     if not hoisted:
         return None
     initial = loop.operands[0].operands
@@ -38,7 +38,7 @@ def hoist_invariants(b: Builder, loop: Instruction) -> Instruction | None:
     return b.pack(restate(b, loop, first, sources, lambda _, state: state[:count], hoisted)[:count])
 
 
-def _invariants(loop: Instruction) -> dict[Instruction, int]:
+def find_invariants(loop: Instruction) -> dict[Instruction, int]:
     """The body's invariant values, each with the bytes that it takes to make it in place."""
     found: dict[Instruction, int] = {}
     for x in loop.called[1].post_order():
