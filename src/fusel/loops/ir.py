@@ -133,6 +133,14 @@ class Store(Access):
     """Writes its first operand."""
 
 
+class RowStore(Store):
+    """Writes its first `length` operands side by side. Its address counts such rows."""
+
+    def __init__(self, first: Store, values: Sequence[Node]) -> None:
+        super().__init__(first.buffer, first.expr // len(values), [*values, *first.operands[1:]])
+        self.length = len(values)
+
+
 class Prefetch(Store):
     """Stands among the stores, but has no operand and only asks the cache for an address, any at all."""
 

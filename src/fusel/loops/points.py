@@ -10,6 +10,7 @@ from fusel.loops.elements import compute_type, element_constant, from_storage, s
 from fusel.loops.elementwise import emit_computation, emit_elementwise
 from fusel.loops.gathers import look_up
 from fusel.loops.indices import Indices
+from fusel.loops.short_rows import interleave
 from fusel.native.builder import Builder
 from fusel.native.types import S32, S64, U32, U64, Type
 from fusel.native.value import Value
@@ -173,6 +174,19 @@ class Block:
         else:
             for lane, place in enumerate(self._lane_addresses(access, address, point.lanes)):
                 f.store(f.lane(value, lane), place)
+
+    def store_rows(self, access: ir.RowStore, point: Point) -> None:
+        f, element = self._f, storage_type(access.dtype)
+        values = [f.splat(to_storage(point.values[x]), point.lanes) for x in access.operands[: access.length]]
+        address = self._bound(access, point)
+        first, stride = self._progression(access, address)
+        if point.lanes == 1 or stride == 1:
+            lanes = f.unit.target.vector_bytes // element.element_bytes
+            for number, piece in enumerate(interleave(f, values, lanes)):
+                f.store(piece, self._pointer(access, first * access.length + number * lanes))
+            return
+        for lane, place in enumerate(self._lane_addresses(access, address * access.length, point.lanes)):
+            f.store(f.pack([f.lane(value, lane) for value in values]), place)
 
     def prefetch(self, access: ir.Access, point: Point, *, is_written: bool = False) -> None:
         first, _ = self._progression(access, self._bound(access, point))

@@ -13,6 +13,7 @@ from fusel.index.expr import ZERO, Expr, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
 from fusel.loops.reducers import Reducer
+from fusel.loops.short_rows import store_whole_rows
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
 from fusel.loops.words import in_words
 from fusel.native import function
@@ -30,7 +31,7 @@ def emit_stage(
     wanted_next: Sequence[Lines] = (),
 ) -> None:
     """`panel` gives the memory for a packed operand. A reduction fetches what is `wanted_next` as it goes."""
-    for region in cut_at_edges(stage):
+    for region in cut_at_edges(store_whole_rows(stage, cpu.lanes)):
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
             nest.emit_reduction(wanted_next)
@@ -229,6 +230,8 @@ def _run_point(block: Block, point: Point, nodes: Sequence[ir.Node], stores: Seq
     for store in stores:
         if isinstance(store, ir.Prefetch):
             block.prefetch(store, point)
+        elif isinstance(store, ir.RowStore):
+            block.store_rows(store, point)
         else:
             block.store(store, point.values[store.operands[0]], point)
 

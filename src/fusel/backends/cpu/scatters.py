@@ -1,7 +1,7 @@
 """Takes the arithmetic of a scatter out of the loop that has to store its elements one by one.
 
 The scatter runs in chunks. For each, ordinary stages first compute the places and the updates in vectors,
-into the panel; what is left reads them there. The order of the updates does not change.
+into the panel; what is left reads them there.
 """
 
 import math
@@ -17,14 +17,17 @@ from fusel.hlo import ops
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import Shape
-from fusel.index.expr import ZERO, Expr, Variable, linearize
+from fusel.index.expr import Expr, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Memory, Ranges
+from fusel.loops.reducers import commutative_operations
 from fusel.loops.transform import restrict, substitute
 from fusel.native.value import Value
 
 _CHUNK_BYTES = 4096  # Of one prepared value, so that several stay in the nearest cache.
 _WIDEST_ELEMENT = 8
+_STREAMS = 4
+_FEWEST_REORDERED = 8192  # Shorter scatters have too little to gain, and keep their order.
 _FEWEST_POINTS = 8  # Fewer do not fill a vector.
 
 
@@ -35,6 +38,7 @@ class ChunkedScatter:
     stage: ir.Stage
     prepared: Sequence[ir.Node]
     steps: Mapping[Variable, int]
+    may_reorder: bool
 
     def parts(self, memory: Memory, chunk: Ranges, panel: Value) -> Iterator[ir.Stage]:
         """The stages of one chunk. Each has to be emitted before the next is asked for."""
@@ -44,21 +48,28 @@ class ChunkedScatter:
             memory.pointers[load.buffer] = memory.f.address(panel, number * _CHUNK_BYTES)
             yield restrict(substitute(copy, {}, {}, stand_ins=loads), {a: chunk[a] for a in copy.axes})
             memory.unchanged[load.buffer], loads[node] = memory.f.snapshot(), load
-        yield restrict(substitute(self.stage, {}, {}, stand_ins=loads), chunk)
+        rest = substitute(self.stage, {}, {}, stand_ins=loads)
+        *outer, last = rest.axes
+        start, length = chunk[last]
+        if not self.may_reorder or length < _FEWEST_POINTS * _STREAMS or any(chunk[a][1] > 1 for a in outer):
+            yield restrict(rest, chunk)
+            return
+        # Sorted places repeat, and each update would wait for the one before. Distant ones overlap.
+        steps, left_over = divmod(length, _STREAMS)
+        with memory.f.loop(0, steps) as counter:
+            first = start + memory.indices.variable(counter, steps)
+            for stream in range(_STREAMS):
+                yield restrict(rest, {**chunk, last: (first + stream * steps, 1)})
+        if left_over:
+            yield restrict(rest, {**chunk, last: (start + steps * _STREAMS, left_over)})
 
 
 def plan_chunks(stage: ir.Stage, cpu: Cpu, repeats: float) -> ChunkedScatter | None:
-    """Prepares the updates, the places or both, if the schedule search finds that quicker."""
+    """For a scatter whose windows are too short for vectors."""
     if not stage.is_scatter or stage.point_count < _FEWEST_POINTS:
         return None
-    whole = {axis: (ZERO, axis.extent) for axis in stage.axes}
-
-    def cycles(scatter: ir.Stage, prepared: Sequence[ir.Node]) -> float:
-        pairs = {node: _through_buffer(scatter, node, whole) for node in prepared}
-        rest = substitute(scatter, {}, {}, stand_ins={node: load for node, (_, load) in pairs.items()})
-        parts = [*(copy for copy, _ in pairs.values()), rest]
-        return sum(choose_schedule(part, cpu, repeats).cycles for part in parts)
-
+    if choose_schedule(stage, cpu, repeats).lanes * stage.stores[0].dtype.byte_size > cpu.vector_bytes // 2:
+        return None
     written = {store.buffer for store in stage.stores}
     values = dict.fromkeys(store.operands[0] for store in stage.stores if store.operands)
     updates = [
@@ -68,11 +79,20 @@ def plan_chunks(stage: ir.Stage, cpu: Cpu, repeats: float) -> ChunkedScatter | N
         and not node.variables.isdisjoint(stage.axes)
         and not any(isinstance(n, ir.Load) and n.buffer in written for n in ir.operands_first([node]))
     ][: cpu.panel_bytes // _CHUNK_BYTES - 1]
-    options = [(stage, []), (stage, updates)] if updates else [(stage, [])]
-    if found := _with_one_place(stage):
-        options += [(found[0], [*prepared, found[1]]) for _, prepared in options]
-    scatter, prepared = min(options, key=lambda option: cycles(*option))
-    return ChunkedScatter(scatter, prepared, _chunk_sizes(stage.axes)) if prepared else None
+    scatter, *place = _with_one_place(stage) or (stage,)
+    if not updates and not place:
+        return None
+    return ChunkedScatter(scatter, [*updates, *place], _chunk_sizes(stage.axes), _may_reorder(stage))
+
+
+def _may_reorder(stage: ir.Stage) -> bool:
+    """Whether a scatter is long, of single elements, and has a combiner that any order suits."""
+    combine, last = stage.stores[0].operands[0], stage.axes[-1]
+    if stage.point_count < _FEWEST_REORDERED or not any(last in guard.variables for guard in stage.guards):
+        return False
+    assert isinstance(combine, ir.Combine)
+    operations = commutative_operations(combine.computation)
+    return operations is not None and ops.MULTIPLY not in operations
 
 
 def _chunk_sizes(axes: Sequence[Variable]) -> dict[Variable, int]:
