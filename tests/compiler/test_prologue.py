@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -7,7 +9,9 @@ from support.compiled import normal, whole
 
 import fusel
 from fusel.analysis.fixed import fixed_values, keep
+from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.generator import CpuGenerator
+from fusel.compiler.compilation import Compilation
 from fusel.compiler.driver import compile_module
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
@@ -86,6 +90,14 @@ def test_state_that_a_loop_changes_is_not_fixed(padding_pass):
         return jax.lax.fori_loop(0, 51, lambda _, s: (s[1], s[0] - s[1] * 0 - s[1]), (x, jnp.asarray(W)))
 
     assert held(swap, X) == [("float32", (40, 50))]
+
+
+def test_a_scans_inputs_are_multiplied_by_a_weight_before_the_loop():
+    matrix, rows = whole(64, 64), whole(20, 64)
+    module = fusel.jit(lambda xs: jax.lax.scan(lambda h, x: (h / 2 + x @ matrix, None), xs[0], xs)[0]).lower(
+        rows
+    )
+    assert re.findall(r"(\S+) dot\(", str(Compilation(module, CpuBackend()).optimized)) == ["f32[20,64]"]
 
 
 def test_fixed_parameters_are_prepared_again_for_other_arrays(padding_pass):

@@ -21,12 +21,16 @@ from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.sibling_reductions import join_sibling_reductions
 from fusel.passes.simplify import PREPARE, SIMPLIFY
 
-_LOOP_RULES = RuleSet([batch_scanned_products, *windows.RULES, *concatenations.RULES, *long_reductions.RULES])
+_LOOP_RULES = RuleSet([*windows.RULES, *concatenations.RULES, *long_reductions.RULES])
 
 
 def refuse_unsupported(module: Module) -> bool:
     check_core(module)
     return False
+
+
+def batch_scans(module: Module) -> bool:
+    return apply_rules(module, [batch_scanned_products])
 
 
 def shape_for_loops(module: Module) -> bool:
@@ -47,6 +51,7 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
         EXPAND_TO_CORE,
         SIMPLIFY,
         refuse_unsupported,  # After the simplifier, which may find an unsupported operation dead.
+        batch_scans,  # While a matrix is still the loop's state, and not a view of panels.
         fit_products,
         *own,
         recompute,  # Last, since merging equal instructions would undo it.

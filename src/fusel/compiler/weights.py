@@ -94,8 +94,11 @@ def frozen(value: Array) -> Array:
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
     is_ready = not isinstance(owner, np.ndarray) and value.flags.c_contiguous and value.flags.aligned
-    if is_ready:
-        return value
+    return value if is_ready else frozen_copy(value)
+
+
+def frozen_copy(value: Array) -> Array:
+    """Read-only, and aligned for any vector."""
     memory = np.empty(value.nbytes + ALIGNMENT, np.uint8)
     copy = np.ndarray(value.shape, value.dtype, memory, -memory.ctypes.data % ALIGNMENT)
     copy[...] = value

@@ -15,6 +15,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from fusel.compiler.weights import frozen_copy
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo import limits
 from fusel.hlo.module import Module
@@ -53,7 +54,9 @@ def read_artifact(data: bytes, path: str, shapes: Sequence[Dims] | None = None) 
             f"{path}: error: cannot read this as {kind}; it is damaged, or newer than this JAX: {reason}"
         )
     places, _, text = output.partition("\n")
+    # Copies are aligned, as code needs, and let the artifact go.
+    whole = np.frombuffer(data, np.uint8)
     detached = {
-        name: np.frombuffer(data, np.uint8, size, start) for name, (start, size) in json.loads(places).items()
+        name: frozen_copy(whole[start : start + size]) for name, (start, size) in json.loads(places).items()
     }
     return parse_stablehlo(text, f"{path} (decoded)", detached)
