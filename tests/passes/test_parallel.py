@@ -58,6 +58,7 @@ ENSEMBLES = {
     "scan": (jax.vmap(recur, (None, 0)), whole(8, 8), whole(37, 12, 8)),
     "convolution": (jax.vmap(smooth), whole(7, 3), whole(7, 40)),
     "solve": (jax.vmap(solve), normal(11, 3, 3), normal(11, 3)),
+    "large result": (lambda x: repeat(lambda x: x.cumsum(1) % 7, x), whole(11, 200)),
     "last axis": (lambda x: repeat(lambda x: (x + x.sum(0)) % 7, x), whole(5, 301)),
     "merged axes": (lambda x: repeat(reverse_fives, x), whole(31, 10)),
 }

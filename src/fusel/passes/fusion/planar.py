@@ -10,7 +10,7 @@ from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import AnyShape, Shape
 from fusel.passes.fusion.outline import fusible_computations
 
-_LONGEST_ROW, _FEWEST_ROWS = 7, 32
+_LONGEST_ROW, _FEWEST_ROWS = 7, 8
 
 
 def has_short_rows(shape: AnyShape) -> bool:

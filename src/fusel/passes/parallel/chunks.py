@@ -1,16 +1,17 @@
 """Cuts a loop over a batch of independent members into chunks, each of which runs the whole loop.
 
 The chunks are the trips of one independent loop, so they share their code. All have one size: the last one
-repeats some members, and writes them where they are then left out.
+repeats some members, and either skips them as it writes, or writes them where they are then left out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusel.analysis.trip_count import is_transparent, state_index
 from fusel.hlo import ops
-from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Instruction
+from fusel.hlo.attributes import Direction
+from fusel.hlo.build.builder import Builder, build_computation
+from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Shape
 from fusel.loops.machine import Multicore
 from fusel.loops.sizes import ceiling
@@ -22,6 +23,7 @@ from fusel.passes.parallel.regions import Region, slice_part
 from fusel.passes.parallel.sizes import Choice, choose_size
 from fusel.passes.parallel.slots import Trips, changing_elements, only_computes
 
+_SMALL_RESULT_BYTES = 4096  # Up to this, a result is padded and then copied.
 _MOST_GUESSES = 4  # At the axes of elements that have nothing to do with the first.
 
 
@@ -101,7 +103,7 @@ def emit_chunks(b: Builder, chunking: Chunking) -> Instruction:
         if k not in in_place
     }
     passed = list(dict.fromkeys(seed for seed in seeds.values() if seed))
-    layouts = {k: _Layout(initial[k].array, axes[k], cuts.batch.count, size) for k in kept}
+    layouts = {k: _Layout(initial[k].array, axes[k], cuts.batch.count, size, k in in_place) for k in kept}
     trips = Trips(loop)
     firsts = [
         layouts[k].spread(b, initial[k])
@@ -138,7 +140,7 @@ def emit_chunks(b: Builder, chunking: Chunking) -> Instruction:
 class _Layout:
     """A result as the chunks write it, each to its own part. One that is whole comes from every chunk."""
 
-    def __init__(self, result: Shape, axis: int | None, count: int, size: int) -> None:
+    def __init__(self, result: Shape, axis: int | None, count: int, size: int, is_in_place: bool) -> None:
         self.result, self.is_whole, self.axis = result, axis is None, axis or 0
         chunks, dims = ceiling(count, size), list(result.dims)
         if axis is None:
@@ -147,11 +149,26 @@ class _Layout:
         self.end = dims[self.axis]  # of the result,
         self.last = (chunks - 1) * self.length  # and of all parts but the last.
         self.part = result.with_dims((*dims[: self.axis], self.length, *dims[self.axis + 1 :]))
-        self.shape = result.with_dims((*dims[: self.axis], chunks * self.length, *dims[self.axis + 1 :]))
+        self.padded = result.with_dims((*dims[: self.axis], chunks * self.length, *dims[self.axis + 1 :]))
+        is_padded = is_in_place or self.is_whole or result.byte_size <= _SMALL_RESULT_BYTES
+        self.shape = self.padded if is_padded else result
 
     def write(self, b: Builder, array: Instruction, part: Instruction, chunk: Instruction) -> Instruction:
-        starts = corner(b, self.shape.rank, self.axis, b.emit(ops.MULTIPLY, chunk, number(b, self.length)))
-        return b.emit(ops.DYNAMIC_UPDATE_SLICE, array, b.reshape(part, self.part.dims), *starts)
+        def whole(inner: Builder, array: Instruction, part: Instruction, start: Instruction) -> Instruction:
+            return inner.emit(
+                ops.DYNAMIC_UPDATE_SLICE, array, part, *corner(inner, self.shape.rank, self.axis, start)
+            )
+
+        def tail(inner: Builder, array: Instruction, part: Instruction, start: Instruction) -> Instruction:
+            repeated = self.last + self.length - self.end
+            return whole(inner, array, inner.slice_axis(part, self.axis, repeated, self.length), start)
+
+        operands = array, b.reshape(part, self.part.dims), b.emit(ops.MULTIPLY, chunk, number(b, self.length))
+        if self.shape == self.padded:
+            return whole(b, *operands)
+        given, fits = b.pack(operands), b.compare(operands[2], Direction.LT, number(b, self.last))
+        called = [_branch(write, given) for write in (whole, tail)]
+        return b.element(b.emit(ops.CONDITIONAL, fits, given, given, called=called), 0)
 
     def spread(self, b: Builder, x: Instruction) -> Instruction:
         return self._joined(b, x, self.length)
@@ -168,3 +185,7 @@ class _Layout:
         end = x.array.dims[self.axis]
         pieces = [b.slice_axis(x, self.axis, 0, self.last), b.slice_axis(x, self.axis, end - tail, end)]
         return b.concatenate(pieces, self.axis)
+
+
+def _branch(write: Callable[..., Instruction], given: Instruction) -> Computation:
+    return build_computation(write.__name__, [given.shape], lambda b, x: b.pack([write(b, *b.unpack(x))]))

@@ -24,7 +24,7 @@ from fusel.passes.parallel.regions import Region
 _THREADS = (1, 1, 2, 2, 4, 16, 64)  # A size is judged by its times on these.
 _TOLERANCE = 1.1  # How much longer one thread may take.
 _USUAL_TRIPS = 100
-_UNEVENNESS = 0.2  # The slowest of n members makes n to this power times the usual trips.
+_UNEVENNESS = 0.3  # The slowest of n members makes n to this power times the usual trips.
 _STAGE_CYCLES, _CHUNK_CYCLES = 4, 200
 _ROUTINE_INSTRUCTIONS = 8  # For each element.
 # Of the arithmetic units' time, and of a trip's longest chain, as measured on ensembles at every chunk size.
@@ -51,6 +51,8 @@ def choose_size(region: Region, in_place: Collection[int], machine: Multicore) -
     sizes |= {
         size for near in evens for size in range(near, near + 1 + min(near // 4, 32)) if count % size == 0
     }
+    if cost.is_uneven:  # Chunks are then as small as fills vectors, and there are many.
+        sizes = {size for size in sizes if size > 2 * machine.lanes} | {2**n for n in range(6)}
     choices = []
     for size in sorted(size for size in sizes if size < count):
         chunks, footprint = ceiling(count, size), cost.footprint(size)

@@ -86,15 +86,17 @@ class Trips:
                 return None
             windows += [(reader.operands[1:], reader.array.dims) for reader in readers]
         for axis, dim in enumerate(chain[0].array.dims):
-            places = {(self._position(starts[axis]), sizes[axis]) for starts, sizes in windows}
+            places = {(self.position(starts[axis]), sizes[axis]) for starts, sizes in windows}
             start, size = places.pop()
             if places or start is None or start.low < 0 or start.high + size > dim:
                 continue
-            if abs(step := start.stride(self._trip) or 0) >= size > 0:
+            if abs(step := self.stride(start)) >= size > 0:
                 return Slot(axis, start.constant, step, size, chain[:-1], len(windows) >= len(chain))
         return None
 
-    def _position(self, start: Instruction) -> Expr | None:
+    def position(self, start: Instruction) -> Expr | None:
+        """An integer of the body, if it follows from the trip's number."""
+
         def operands(x: Instruction) -> tuple[Instruction, ...]:
             return x.operands if x.op in _FOLDED and x not in self._nodes else ()
 
@@ -103,6 +105,10 @@ class Trips:
                 self._nodes[x] = self._fold(x)
         node = self._nodes[start]
         return as_expr(node) if node else None
+
+    def stride(self, position: Expr) -> int:
+        """What each trip adds to a position, or 0 if that is not always the same."""
+        return position.stride(self._trip) or 0
 
     def _fold(self, x: Instruction) -> ir.Node | None:
         if (k := state_index(x)) is not None:

@@ -47,7 +47,7 @@ def vectorise_trips(b: Builder, loop: Instruction) -> Instruction | None:
         _Value(advanced(b, x, trips.steps[k], numbers), True) if k in trips.steps else _Value(x, False)
         for k, x in enumerate(initial)
     ]
-    lanes, outputs = _Lanes(b, trips.count, None), {}
+    lanes, outputs = _Lanes(b, trips.count, None, trips), {}
     try:
         wanted = [operand for slot in slots.values() for operand in slot.updates[0].operands[1:]]
         values = dict(zip(wanted, lanes.run(wanted, state), strict=True))
@@ -65,8 +65,11 @@ def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
 class _Lanes:
     """Writes a computation for `count` lanes. Loops need not end for those that are not `active`."""
 
-    def __init__(self, b: Builder, count: int, active: Instruction | None) -> None:
-        self.b, self.count, self.active = b, count, active
+    def __init__(
+        self, b: Builder, count: int, active: Instruction | None, trips: Trips | None = None
+    ) -> None:
+        """With `trips`, the computation is their body."""
+        self.b, self.count, self.active, self.trips = b, count, active, trips
 
     def run(self, results: Sequence[Instruction], given: Sequence[_Value]) -> list[_Value]:
         values: dict[Instruction, Sequence[_Value]] = {}
@@ -154,10 +157,29 @@ class _Lanes:
         moving = [n for n, dim in enumerate(x.operands[0].array.dims) if sizes[n] < dim]
         if not moving:
             return self._spread(operand)
+        if len(moving) == 1 and not operand.varies and (rows := self._rows(x, operand.array, moving[0])):
+            return rows
         indices = b.concatenate([b.reshape(self._spread(starts[n]), (self.count, 1)) for n in moving], 1)
         return self._gather(
             operand, indices, at.Gather(tuple(range(len(sizes))), (), tuple(moving), 0, sizes)
         )
+
+    def _rows(self, x: Instruction, array: Instruction, axis: int) -> Instruction | None:
+        """Where each trip reads the next row, a plain slice has them all."""
+        if (
+            not self.trips
+            or x.array.dims[axis] > 1
+            or not (position := self.trips.position(x.operands[1 + axis]))
+        ):
+            return None
+        b, step = self.b, self.trips.stride(position)
+        if not step or position.low < 0 or position.high >= array.array.dims[axis]:
+            return None
+        rows = b.reverse(
+            b.slice_axis(array, axis, position.low, position.high + 1, abs(step)), [axis] * (step < 0)
+        )
+        others = [n for n in range(x.array.rank) if n != axis]
+        return b.reshape(b.transpose(rows, [axis, *others]), (self.count, *x.array.dims))
 
     def _gather(self, operand: _Value, indices: Instruction, attrs: at.Gather) -> Instruction:
         attrs = replace(
