@@ -113,7 +113,7 @@ class _Cost:
         if x.op is ops.DOT or x.op is ops.CONVOLUTION:
             self._count(x, is_cut, _terms(x))
             for operand, operand_axis in region.sources((x, axis)):
-                self._count(operand, operand_axis is not None, self.machine.load_instructions / 4)
+                self._count(operand, operand_axis is not None, self.machine.load_instructions / 2)
         elif x.op is ops.REDUCE or x.op is ops.REDUCE_WINDOW:
             self._count(x.operands[0], is_cut, 1 + computation_cost(x.called[0]))
         else:
