@@ -8,6 +8,8 @@ found.
 """
 
 import argparse
+import gc
+import os
 import signal
 import sys
 from collections import Counter
@@ -15,6 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
 from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin.
 
 import numpy as np
 
@@ -27,11 +31,14 @@ from support.random_programs.shrink import shrink
 from fusel.hlo.text.parser import parse_hlo
 
 CPU_SECONDS = 20  # For one program.
+WAITING_SECONDS = 3600  # A deadlock takes no CPU time.
 
 
 def _check_in_time(case):
+    """A seed stands for its case, which is costly to send."""
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-    return find_fault(case)
+    signal.alarm(WAITING_SECONDS)
+    return find_fault(generate(case) if isinstance(case, int) else case)
 
 
 class Worker:
@@ -84,19 +91,23 @@ def main():
     parser.add_argument("--output", type=Path, help="a folder for the shrunk programs")
     parser.add_argument("--keep", type=int, default=5, help="how many to shrink for each kind of fault")
     parser.add_argument("--replay", type=Path, nargs="+", help="run saved programs instead")
+    parser.add_argument("--stop", action="store_true", help="stop at the first fault")
     options = parser.parse_args()
+    gc.freeze()
+    gc.set_threshold(20_000)
     worker, faults = Worker(), Counter()
     names = options.replay or options.seeds or range(options.first, options.first + options.count)
     for number, name in enumerate(names, 1):
-        case = load(name) if options.replay else generate(name)
-        if fault := worker.find_fault(case):
+        if fault := worker.find_fault(load(name) if options.replay else name):
             faults[fault.kind] += 1
             print(f"{name}: {fault.kind}: {fault.detail}", flush=True)
             if options.output and not options.replay and faults[fault.kind] <= options.keep:
-                case = worker.shrink(case, fault)
+                case = worker.shrink(generate(name), fault)
                 options.output.mkdir(parents=True, exist_ok=True)
                 save(case, worker.find_fault(case) or fault, options.output / f"seed_{name}.hlo")
-        if number % 500 == 0 or number == len(names):
+            if options.stop:
+                break
+        if number % 250 == 0 or number == len(names):
             print(f"{number - faults.total()} of {number} programs pass", flush=True)
     worker.close()
     return int(bool(faults))

@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 from support.gpu.workloads import builders, lowered
+from support.random_programs.effects import Host
 from support.random_programs.generate import generate
 
 import fusel
+from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
 from fusel.hlo.tolerance import mismatch
 from fusel.report.stages import dump_stage
@@ -46,14 +48,15 @@ def test_a_workload_assembles_without_spills(name, tmp_path):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_program_agrees_with_the_interpreter(seed, gpu):
     case = generate(seed)
-    module = fusel.parse(case.text)
+    module, reference, host = fusel.parse(case.text), Host(), Host()
     try:
-        program = fusel.compile(module, device="cuda")
+        program = compile_module(module, "cuda", callbacks=host.callbacks)
     except UnsupportedError as error:
         if "needs LAPACK" not in str(error):
             raise
         pytest.skip(str(error))
     exact, inexact = program(*case.arguments)
-    expected = fusel.evaluate(module, *case.arguments)
+    expected = reference.interpret(module, *case.arguments)
+    assert host.log == reference.log
     assert mismatch(exact, expected[0], exact=True) is None
     assert mismatch(inexact, expected[1]) is None

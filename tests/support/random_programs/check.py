@@ -10,26 +10,36 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from support.exports import global_symbols
 from support.kernels import GuardedBuffer
+from support.random_programs.effects import Host
 
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.machine import choose_cpu, host_cpu
 from fusel.compiler.compilation import Compilation
+from fusel.distributed.running.device import HOOK, hook_address
 from fusel.hlo import ops
 from fusel.hlo.arguments import nest
 from fusel.hlo.attributes import Literal
-from fusel.hlo.interpreter import evaluate
 from fusel.hlo.text.parser import parse_hlo
 from fusel.hlo.tolerance import mismatch
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
 from fusel.passes.parallel import chunks
 from fusel.passes.parallel.sizes import Choice
-from fusel.runtime.imports import lapack_table
+from fusel.runtime.imports import HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.stepped_executable import SteppedExecutable
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+# What LLVM may use for a CPU of this name, beyond the features that fusel lists.
+_UNLISTED_FEATURES = {
+    **dict.fromkeys(("znver2", "znver3"), ("sse4a",)),
+    **dict.fromkeys(("znver4", "znver5"), ("sse4a", "avx512vbmi2", "gfni")),
+    "alderlake": ("avxvnni", "gfni"),
+    "icelake-server": ("avx512vbmi2", "gfni"),
+    "sapphirerapids": ("avx512fp16",),
+}
 
 
 @dataclass(frozen=True)
@@ -48,26 +58,37 @@ def find_fault(case):
 
 
 def _comparisons(case):
-    module, arguments = parse_hlo(case.text), case.arguments
-    expected = evaluate(module, *arguments)
-    compilation = Compilation(module, CpuBackend(), _target(case.target), verify=True)
+    module, arguments, target = parse_hlo(case.text), case.arguments, _target(case.target)
+    expected = _observe(lambda host: host.interpret(module, *arguments))
+    compilation = Compilation(module, CpuBackend(), target, verify=True)
     with mock.patch.object(chunks, "choose_size", _any_size) if case.target == "eager" else nullcontext():
         _ = compilation.optimized
-    yield (
-        "the passes change the result",
-        _difference(evaluate(_with_values(compilation), *arguments), expected),
-    )
+    optimized = _observe(lambda host: host.interpret(_with_values(compilation), *arguments))
+    yield "the passes change the result", _difference(optimized, expected)
 
     image = compilation.image()
-    library = Library(image.object_code, [ENTRY_NAME])
-    alone = _run_guarded(library, image.interface, arguments, threads=1, is_fenced_before=False)
+    yield "the object needs a compiler's library", ", ".join(_foreign_symbols(image.object_code))
+    if not _runs_here(target):
+        return
+    run = partial(_run_guarded, Library(image.object_code, [ENTRY_NAME]), image.interface, arguments)
+    alone = _observe(partial(run, threads=1))
     yield "compiled code is wrong", _difference(alone, expected)
     for threads in (3, 7):
-        together = _run_guarded(library, image.interface, arguments, threads, is_fenced_before=True)
-        yield "threads change the result", mismatch(together, alone, exact=True)
+        together = _observe(partial(run, threads=threads))
+        yield "threads or donation change the result", _difference(together, alone, is_exact=True)
     if case.is_stepped:
-        stepped = SteppedExecutable(compilation.image(is_stepped=True), threads=3)(*arguments)
-        yield "stepping changes the result", mismatch(stepped, alone, exact=True)
+        image = compilation.image(is_stepped=True)
+        stepped = _observe(lambda host: SteppedExecutable(image, 3, host.callbacks)(*arguments))
+        yield "stepping changes the result", _difference(stepped, alone, is_exact=True)
+
+
+def _observe(run):
+    """The exact results, the inexact ones, and what the host saw."""
+    return *run(host := Host()), host.log
+
+
+def _foreign_symbols(object_code):
+    return sorted(name for name in global_symbols(object_code)[1] if name.startswith("__"))
 
 
 def _with_values(compilation):
@@ -87,29 +108,41 @@ def _any_size(region, *_):
 
 
 def _target(name):
-    """All of them run on this machine."""
-    host = host_cpu()
-    if name == "plain":
-        return choose_cpu(None, "x86-64" if host.is_x86 else None)
+    if "/" in name:
+        return choose_cpu(*name.split("/"))
     if name == "eager":
-        return replace(host, parallel_cycles=60, launch_cycles=3)
+        return replace(host_cpu(), parallel_cycles=60, launch_cycles=3)
     vector_bytes = {"narrow": 16, "wide": 64}.get(name)
-    return replace(host, vector_bytes=vector_bytes, vector_registers=32) if vector_bytes else host
+    return replace(host_cpu(), vector_bytes=vector_bytes, vector_registers=32) if vector_bytes else host_cpu()
 
 
-def _difference(actual, expected):
-    return mismatch(actual[0], expected[0], exact=True, where="exact output") or mismatch(
-        actual[1], expected[1], where="inexact output"
+def _runs_here(target):
+    host = host_cpu()
+    if target.cpu == host.cpu or target.architecture != host.architecture or not host.is_x86:
+        return target.architecture == host.architecture and target.cpu in (host.cpu, "generic")
+    listed = [name[1:] for name in target.features.split(",")]
+    return all(map(host.has, [*listed, *_UNLISTED_FEATURES.get(target.cpu, ())]))
+
+
+def _difference(actual, expected, is_exact=False):
+    return (
+        mismatch(actual[0], expected[0], exact=True, where="exact output")
+        or mismatch(actual[1], expected[1], exact=is_exact, where="inexact output")
+        or (actual[2] != expected[2] and "the host's callbacks saw other values, or another order")
     )
 
 
-def _run_guarded(library, interface, arguments, threads, is_fenced_before):
+def _run_guarded(library, interface, arguments, host, threads):
+    """With several threads, the fences come before the buffers, and results go over donated arguments."""
+    is_fenced_before, aliases = threads > 1, dict(interface.aliases if threads > 1 else ())
     guarded = partial(GuardedBuffer, is_fenced_before=is_fenced_before)
     given = [array.tobytes() for array in (*arguments, *interface.constants)]
     inputs = [guarded(len(data)) for data in given]
     for buffer, data in zip(inputs, given, strict=True):
         buffer.bytes[:] = np.frombuffer(data, np.uint8)
     outputs = [guarded(leaf.byte_size) for leaf in interface.result.leaves]
+    for donated, result in aliases.items():
+        outputs[result] = inputs[donated]
     scratch = guarded(interface.arena_bytes + threads * interface.local_bytes)
 
     cancel, lapack = np.zeros(1, np.int32), lapack_table(interface.lapack_routines)
@@ -119,12 +152,16 @@ def _run_guarded(library, interface, arguments, threads, is_fenced_before):
     context[Context.CANCEL] = cancel.ctypes.data
     context[Context.LAPACK] = lapack.ctypes.data
     context[Context.LARGE_STACK] = native_runtime().large_stack_address
+    calls = HostCalls(interface.host_calls, host.callbacks)
+    hook = HOOK(lambda _, number, buffers: calls.run(number, buffers) or Status.OK)
+    context[Context.HOST_CALL] = hook_address(hook)
     tables = [np.array([buffer.address for buffer in each], np.uint64) for each in (inputs, outputs)]
     run = _ENTRY(library.address(ENTRY_NAME))
     assert run(context.ctypes.data, *(table.ctypes.data for table in tables), scratch.address) == Status.OK
 
     assert all(buffer.is_intact for buffer in (*inputs, *outputs, scratch)), "wrote outside a buffer"
-    assert [buffer.bytes.tobytes() for buffer in inputs] == given, "changed an argument"
+    kept = [n for n in range(len(inputs)) if n not in aliases]
+    assert all(inputs[n].bytes.tobytes() == given[n] for n in kept), "changed an argument"
     leaves = zip(outputs, interface.result.leaves, strict=True)
     return nest(
         interface.result, (b.bytes.copy().view(leaf.dtype.numpy).reshape(leaf.dims) for b, leaf in leaves)

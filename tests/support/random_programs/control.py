@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from support.random_programs import elementwise, movement, products, reductions
+from support.random_programs import effects, elementwise, movement, products, reductions
 from support.random_programs.scope import INDEX
 
 from fusel.hlo import attributes as at
@@ -163,5 +163,6 @@ MOVES = (
     | movement.MOVES
     | reductions.MOVES
     | products.MOVES
+    | effects.MOVES
     | {loop: 5, conditional: 3, call: 0.5, map_elements: 0.3, scan: 1.5}
 )

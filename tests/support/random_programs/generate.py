@@ -9,10 +9,12 @@ from support.random_programs import control, elementwise, movement, parallel, pr
 from support.random_programs.inexact import ENDINGS
 from support.random_programs.scope import Draft, Scope
 
-from fusel.hlo.module import Module
+from fusel.backends.cpu.machine import CPUS
+from fusel.hlo.module import Donation, Module
 from fusel.hlo.shape import Shape
 
-_TARGETS = ["host"] * 4 + ["narrow", "wide", "plain", "eager"]
+_TARGETS = ["host"] * 3 + ["narrow", "wide", "eager"] + ["named"] * 3
+_NAMED_CPUS = [f"{architecture}/{name}" for architecture, cpus in CPUS.items() for name in cpus]
 
 
 class _Theme(NamedTuple):
@@ -37,7 +39,8 @@ _THEMES = (
         {40_000: 5, 200_000: 4, 1_000_000: 1},
         {reductions.normalize: 6, reductions.reduce: 1, products.dot: 4, products.convolution: 1}
         | {elementwise.binary: 5, movement.reshape: 2, movement.transpose: 2, movement.stencil: 3}
-        | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5},
+        | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5}
+        | {products.narrow: 3, products.layer: 1},
     ),
     # Work for several threads, on a target that shares however little there is.
     _Theme(15, {60: 2, 300: 4, 1500: 2}, parallel.MOVES, ["eager"] * 5 + ["host"]),
@@ -68,5 +71,7 @@ def generate(seed):
         inexact = [ending(s, s.values[-1])] if s.chance(0.2) else []
     exact = [x for x in s.values[1:] if not x.users] + rng.choices(s.values, k=rng.choice([0, 0, 0, 1, 2]))
     s.finish(s.pack([s.pack(exact or s.values[-1:]), s.pack([x for x in inexact if x])]))
-    text = str(Module(f"seed_{seed}", s.computation))
-    return Case(text, s.draft.arguments, rng.choice(theme.targets), s.chance(0.08))
+    donations = tuple(Donation(n) for n in s.some_axes(len(s.draft.arguments), 0.7 * s.chance(0.3)))
+    text = str(Module(f"seed_{seed}", s.computation, donations=donations))
+    target = rng.choice(_NAMED_CPUS) if (kind := rng.choice(theme.targets)) == "named" else kind
+    return Case(text, s.draft.arguments, target, s.chance(0.08))

@@ -6,7 +6,8 @@ Each is well conditioned, so the shared tolerance is fair to it, and nothing is 
 import math
 
 import numpy as np
-from support.random_programs import movement
+from support.random_programs import movement, products
+from support.random_programs.effects import custom_call
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
@@ -112,4 +113,43 @@ def solve(s, x):
     return s.emit(ops.TRIANGULAR_SOLVE, a, x, attrs=attrs)
 
 
-ENDINGS = {elementary: 6, softmax: 7, rounded_sum: 4, complex_function: 1, batch_norm: 1, fft: 2.5, solve: 2}
+def factorization(s, x):
+    """By a custom call: the factors of LU or QR, or else the eigenvalues or singular values."""
+    count, order = s.rng.choice([1, 1, 3, 20]), s.size(48)
+    square = Shape(s.rng.choice([DType.F32, DType.F64]), (count, order, order))
+    diagonal = s.broadcast(
+        s.constant(np.eye(order, dtype=square.dtype.numpy) * 16 * order), square.dims, [1, 2]
+    )
+    a = s.emit(ops.ADD, s.whole(s.fit(_small(s, x), square), 7), diagonal)
+    values, info = square.with_dims((count, order)), Shape(DType.S32, (count,))
+    routine, results, config, wanted = s.rng.choice(
+        [
+            ("getrf", [square, values.with_dtype(DType.S32), info], "", 0),
+            ("geqrf", [square, values], "", 0),
+            ("syevd", [square, values, info], "{mode = 86 : ui8, uplo = 76 : ui8}", 1),
+            ("gesdd", [square, values, square, square, info], "{mode = 83 : ui8}", 1),
+        ]
+    )
+    target = f"lapack_{'s' if square.dtype is DType.F32 else 'd'}{routine}_ffi"
+    return custom_call(s, target, [a], results, config)[wanted]
+
+
+def image_layer(s, x):
+    """At default precision, with constant weights and no terms that cancel."""
+    image, kernel, attrs = products.as_image(s, s.emit(ops.ABS, _small(s, x)), 3)
+    weights = s.constant(np.abs(s.array(kernel, is_small=True)) + 1)
+    image = s.emit(ops.ADD, image, s.full(image.array, 1))
+    return s.emit(ops.CONVOLUTION, image, weights, attrs=attrs, shape=image.shape)
+
+
+ENDINGS = {
+    factorization: 2,
+    image_layer: 1,
+    elementary: 6,
+    softmax: 7,
+    rounded_sum: 4,
+    complex_function: 1,
+    batch_norm: 1,
+    fft: 2.5,
+    solve: 2,
+}

@@ -13,13 +13,18 @@ from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import pick
 from fusel.hlo.shape import Shape
 
-_WIDER = {DType.BF16: DType.F32, DType.F16: DType.F32, DType.S8: DType.S32, DType.F32: DType.F64}
+_WIDER = {DType.BF16: DType.F32, DType.F16: DType.F32, DType.F32: DType.F64}
+_WIDER |= dict.fromkeys((DType.S8, DType.U8, DType.S16), DType.S32)
+_OTHER_SIGN = {DType.S8: DType.U8, DType.U8: DType.S8}
+_MOST_WEIGHTS = 20_000  # A constant has to be printed and read again.
 _MOST_PRODUCTS = 20_000_000
 
 
 def _product(s, op, operands, attrs, terms, *extra):
     dtype, terms = operands[0].array.dtype, max(terms, 1)
-    result = Shape(_WIDER.get(dtype, dtype) if s.chance(0.25) else dtype)
+    result = Shape(_WIDER.get(dtype, dtype) if s.chance(0.25 if dtype.bits > 16 else 0.8) else dtype)
+    if dtype in _OTHER_SIGN and result.dtype is not dtype and s.chance(0.3):
+        operands = [operands[0], s.convert(operands[1], _OTHER_SIGN[dtype])]
     if dtype is DType.F8E8M0FNU:
         return None
     if dtype is DType.PRED and op is not ops.DOT:
@@ -32,6 +37,45 @@ def _product(s, op, operands, attrs, terms, *extra):
     y = s.whole(operands[1], max(1, limit // max(1, s.bound(x))))
     total = s.emit(op, x, y, *extra, attrs=attrs, shape=result)
     return s.note(total, s.bound(x) * s.bound(y) * terms)
+
+
+def _factor(s, shape):
+    """At times a constant, which is packed ahead of time if it is large."""
+    if shape.element_count > _MOST_WEIGHTS or s.chance(0.7):
+        return s.like(shape)
+    return s.constant(s.array(shape, is_small=not shape.dtype.is_integer))
+
+
+def narrow(s, x):
+    """A product that the machine's dot instructions may compute."""
+    x = s.cast(x, s.rng.choice([DType.BF16, DType.BF16, DType.S8, DType.S8, DType.U8, DType.S16]))
+    return s.rng.choice([dot, dot, convolution, layer])(s, x)
+
+
+def as_image(s, x, side):
+    """An image with its channels last, a square kernel for it, and the convolution of a network."""
+    features, results = (s.rng.choice([s.size(40), 16, 32, 64]) for _ in range(2))
+    places = min(
+        s.draft.most_elements // max(features, results), _MOST_PRODUCTS // (features * results * side**2)
+    )
+    batch = s.rng.choice([1, 1, 2, 3])
+    height = max(1, math.isqrt(places // batch) - s.rng.randrange(3))
+    image = s.fit(x, x.array.with_dims((batch, height, max(1, places // batch // height), features)))
+    window = (at.WindowAxis(side, s.rng.choice([1, 1, 1, 2]), side // 2, side // 2),) * 2
+    kernel = x.array.with_dims((side, side, features, results))
+    return image, kernel, at.Convolution(window, (0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+
+
+def layer(s, x):
+    image, kernel, attrs = as_image(s, x, s.rng.choice([1, 3, 3]))
+    return _convolve(s, image, _factor(s, kernel), attrs, math.prod(kernel.dims[:3]))
+
+
+def _convolve(s, x, kernel, attrs, terms):
+    """Winograd's tiles, which are not exact, are left to the endings."""
+    if x.array.dtype in (DType.F32, DType.F64) and [axis.size for axis in attrs.window] == [3, 3]:
+        attrs = replace(attrs, operand_precision=at.Precision.HIGHEST)
+    return _product(s, ops.CONVOLUTION, [x, kernel], attrs, terms)
 
 
 def dot(s, x):
@@ -51,7 +95,7 @@ def dot(s, x):
         free = (terms,)
     roles = [*((axis, dims[axis]) for axis in batch + summed), *((None, size) for size in free)]
     roles = s.shuffled(roles) if s.chance(0.6) else roles
-    y = s.like(x.array.with_dims(tuple(size for _, size in roles)))
+    y = _factor(s, x.array.with_dims(tuple(size for _, size in roles)))
     places = [role for role, _ in roles]
     sides = [
         (x, tuple(summed), tuple(batch)),
@@ -85,9 +129,9 @@ def convolution(s, x):
     places = max(1, batch * math.prod(n * axis.lhs_dilate for n, axis in zip(spatial, window, strict=True)))
     room = min(s.draft.most_elements // max(places, terms), _MOST_PRODUCTS // (places * max(terms, 1)))
     sizes = (groups * s.size(room // groups), features // feature_groups, *(axis.size for axis in window))
-    kernel = s.like(x.array.with_dims(tuple(sizes[rhs.index(axis)] for axis in range(rank))))
+    kernel = _factor(s, x.array.with_dims(tuple(sizes[rhs.index(axis)] for axis in range(rank))))
     attrs = at.Convolution(window, lhs, rhs, out, feature_groups, batch_groups)
-    return _product(s, ops.CONVOLUTION, [x, kernel], attrs, terms)
+    return _convolve(s, x, kernel, attrs, terms)
 
 
 def ragged_dot(s, x):
@@ -104,4 +148,4 @@ def ragged_dot(s, x):
     return _product(s, ops.RAGGED_DOT, [x, y], attrs, terms, sizes)
 
 
-MOVES = {dot: 8, convolution: 5, ragged_dot: 0.4}
+MOVES = {dot: 8, convolution: 5, narrow: 3, layer: 0.7, ragged_dot: 0.4}

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from support.random_programs.effects import Host
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
-from fusel.hlo.interpreter import evaluate
-from fusel.hlo.module import Computation, Module, post_order
-from fusel.hlo.shape import Shape
+from fusel.hlo.module import Computation, Donation, Module, post_order
+from fusel.hlo.shape import TOKEN, Shape
 from fusel.hlo.text.parser import parse_hlo
 from fusel.passes.flatten import leaves
 
@@ -38,19 +38,19 @@ def shrink(case, still_fails, most_attempts=150):
 
 
 def _smaller_cases(case):
-    entry = parse_hlo(case.text).entry
+    entry = (module := parse_hlo(case.text)).entry
     groups = [list(group.operands) for group in entry.root.operands]
     order = post_order([entry.root], lambda x: x.predecessors)
     values = _values(entry, order, case.arguments)
     given = {x: values[x] for x in entry.parameters if x in values}
-    rebuilt = partial(_rebuilt, case)
+    rebuilt = partial(_rebuilt, case, bool(module.donations))
 
     for number, group in enumerate(groups):
         for position in range(len(group) if sum(map(len, groups)) > 1 else 0):
             yield rebuilt(_with(groups, number, group[:position] + group[position + 1 :]), given)
     for number, group in enumerate(groups):
         for x in post_order(group, lambda x: x.operands):
-            if x not in group and x.operands and isinstance(x.shape, Shape):
+            if x not in group and x.operands and isinstance(x.shape, Shape) and x.shape != TOKEN:
                 yield rebuilt(_with([[], []], number, [x]), given)
     for x in reversed(order):
         if x.op in (ops.WHILE, ops.CONDITIONAL, ops.CALL):
@@ -61,7 +61,7 @@ def _smaller_cases(case):
                 )
     for x in reversed(order):
         is_splat = x.op is ops.BROADCAST and x.operands[0].op is ops.CONSTANT
-        if x.operands and isinstance(x.shape, Shape) and not is_splat:
+        if x.operands and isinstance(x.shape, Shape) and not is_splat and x.shape != TOKEN:
             yield rebuilt(groups, given | {x: values[x]})
     for x in reversed(order):
         if x.op is ops.CONSTANT and x.array.element_count > 4:
@@ -75,24 +75,24 @@ def _with(groups, number, group):
 def _values(entry, order, arguments):
     root = entry.root
     entry.root = Builder(entry).pack(order)
-    values = dict(zip(order, evaluate(Module("all", entry), *arguments), strict=True))
+    values = dict(zip(order, Host().interpret(Module("all", entry), *arguments), strict=True))
     entry.root = root
     return values
 
 
-def _rebuilt(case, groups, given):
+def _rebuilt(case, donates, groups, given):
     """The case that computes the two groups of results, taking the `given` values as arguments."""
     b, twins, arguments = Builder(Computation("main")), {}, []
 
-    def argument(value):
+    def argument(value, layout=None):
         if isinstance(value, tuple):
             return b.pack(list(map(argument, value)))
         arguments.append(np.array(value))
-        return b.parameter(len(arguments) - 1, Shape(DType.of(value.dtype), value.shape))
+        return b.parameter(len(arguments) - 1, Shape(DType.of(value.dtype), value.shape, layout))
 
     for x in post_order(groups[0] + groups[1], lambda x: () if x in given else x.predecessors):
         if x in given:
-            twins[x] = argument(given[x])
+            twins[x] = argument(given[x], getattr(x.shape, "layout", None))
         elif x.op is ops.GET_TUPLE_ELEMENT:
             twins[x] = b.element(twins[x.operands[0]], x.attrs.index)
         else:
@@ -100,7 +100,8 @@ def _rebuilt(case, groups, given):
             for predecessor in x.control_predecessors:
                 twins[x].run_after(twins[predecessor])
     b.computation.root = b.pack([b.pack([twins[x] for x in group]) for group in groups])
-    module = Module("shrunk", b.computation).clone()
+    module = Module("shrunk", b.computation, donations=tuple(map(Donation, range(len(arguments) * donates))))
+    module = module.clone()
     for computation in module.computations():
         for x in reversed(computation.post_order()):
             if not x.users and x is not computation.root and x.op is not ops.PARAMETER:

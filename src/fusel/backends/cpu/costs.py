@@ -68,7 +68,7 @@ class StageCosts:
         shares: dict[int, float] = defaultdict(float)
         for (axes, byte_size), work in self._work_by_size.items():
             shares[byte_size] += work * (axis in axes)
-        return max(shares, key=lambda size: shares[size] * size)
+        return max(shares, key=lambda size: shares[size] * size, default=self.stage.roots[0].dtype.byte_size)
 
     def reuse(self, node: ir.Node) -> int:
         """How many results need each value of `node`."""
