@@ -28,8 +28,12 @@ class Bug(NamedTuple):
 
 BUGS = {
     # Passes.
-    "layout": Bug("passes/expand/layouts.py", "key=result_order.__getitem__", "key=operand_order.count"),
-    "phases": Bug("passes/windows.py", "first = (axis.pad_low - phase) % step", "first = phase"),
+    "layout": Bug("passes/expand/layouts.py", "key=result_order.__getitem__", "key=int"),
+    "padding": Bug(
+        "passes/windows.py",
+        "pad_for_window(b, x, fill, window)",
+        "pad_for_window(b, x, b.full(fill.array, 0), window)",
+    ),
     "blocks": Bug(
         "passes/long_reductions.py", "*seeds, attrs=inner", "*reduce.operands[count:], attrs=inner"
     ),

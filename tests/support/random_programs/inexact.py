@@ -89,6 +89,9 @@ def fft(s, x):
     if not x.array.dims or 0 in x.array.dims or x.array.element_count > 50_000:
         return None
     x, kind = _small(s, x), s.rng.choice(list(at.FftType))
+    x = s.emit(
+        ops.ADD, x, s.fresh(x.array, is_small=True)
+    )  # One lone peak would drown the rest in its rounding.
     lengths = x.array.dims[-s.rng.choice([1, 1, 1, 2, 3]) :]
     if kind is at.FftType.IRFFT:
         lengths = (*lengths[:-1], max(1, 2 * lengths[-1] - s.rng.randint(1, 2)))

@@ -73,7 +73,10 @@ def layer(s, x):
 
 def _convolve(s, x, kernel, attrs, terms):
     """Winograd's tiles, which are not exact, are left to the endings."""
-    if x.array.dtype in (DType.F32, DType.F64) and [axis.size for axis in attrs.window] == [3, 3]:
+    if not x.array.dtype.is_integer and [axis.size >= 3 and axis.stride == 1 for axis in attrs.window] == [
+        1,
+        1,
+    ]:
         attrs = replace(attrs, operand_precision=at.Precision.HIGHEST)
     return _product(s, ops.CONVOLUTION, [x, kernel], attrs, terms)
 

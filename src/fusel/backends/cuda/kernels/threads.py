@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from fusel.backends.cuda.nvptx import load_packet, store_packet, thread_index
-from fusel.index.expr import Expr, Variable, delinearize, recombine
+from fusel.index.expr import Expr, Variable, delinearize
 from fusel.loops import ir
 from fusel.loops.elements import from_storage, storage_type, to_storage
 from fusel.loops.indices import Indices
@@ -89,7 +89,7 @@ class Packet(Block):
         return points
 
     def position(self, access: ir.Access, point: Point) -> Expr:
-        return recombine(access.expr.substitute(point.binding))
+        return self._bound(access, point)
 
     def load(self, access: ir.Access, point: Point) -> Value:
         since, address = self._memory.unchanged.get(access.buffer), self._packet_address(access, point)
