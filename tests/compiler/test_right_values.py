@@ -98,3 +98,20 @@ def test_rng_draws_anew_in_every_call_and_every_program(shape):
     draws = [program() for program in (fusel.compile(text), fusel.compile(text)) for _ in range(2)]
     assert len({draw.tobytes() for draw in draws}) == 4
     assert np.max(draws) < 1e12
+
+
+def test_a_reduction_whose_whole_term_is_packed_compiles():
+    Compiled("""any { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] or(a, b) }
+      ENTRY main {
+        i = s32[3,20,40,11] iota(), iota_dimension=1
+        j = s32[3,20,40,11] iota(), iota_dimension=2
+        k = s32[3,20,40,11] multiply(j, j)
+        which = pred[3,20,40,11] compare(i, k), direction=GT
+        one = s32[] constant(1)
+        three = s32[] constant(3)
+        ones = s32[3,20,40,11] broadcast(one), dimensions={}
+        threes = s32[3,20,40,11] broadcast(three), dimensions={}
+        x = s32[3,20,40,11] select(which, threes, ones)
+        zeros = s32[3,20,40,11] remainder(x, x)
+        ROOT r = s32[3,40,11] reduce(zeros, one), dimensions={1}, to_apply=any
+      }""").check()
