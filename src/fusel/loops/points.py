@@ -191,10 +191,12 @@ class Block:
     def prefetch(self, access: ir.Access, point: Point, *, is_written: bool = False) -> None:
         first, _ = self._progression(access, self._bound(access, point))
         lanes = 0 if self._indices.vector_variables(first) else point.lanes
-        for offset in range(0, lanes, CACHE_LINE // access.dtype.byte_size):
-            if (access.buffer, first + offset) not in self._prefetched:
-                self._prefetched.add((access.buffer, first + offset))
-                self._f.prefetch(self._pointer(access, first + offset), is_written=is_written)
+        in_a_line = CACHE_LINE // access.dtype.byte_size
+        for address in (first + offset for offset in range(0, lanes, in_a_line)):
+            line = access.buffer, address - address.constant % in_a_line
+            if line not in self._prefetched:
+                self._prefetched.add(line)
+                self._f.prefetch(self._pointer(access, address), is_written=is_written)
 
     def _progression(self, access: ir.Access, address: Expr) -> tuple[Expr, int | None]:
         """The first lane's address and the step to the next, where the lanes are evenly spaced."""

@@ -4,10 +4,12 @@ Afterwards a product that still has narrow factors has just the types that an in
 axis of whole words. Integers stay exact.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
 from fusel.hlo import ops
+from fusel.hlo.attributes import Dot
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.formula import Term
 from fusel.hlo.build.products import PRODUCTS, Factor, factors_of, is_grouped, term_count
@@ -19,6 +21,7 @@ from fusel.passes.duplicates import merge_duplicates
 from fusel.passes.rewrite import Rule, RuleSet, sweep
 
 _FEWEST_TERMS = 8  # With fewer, gathering words takes as long as it saves.
+_MANY_COLUMNS = 128
 _OTHER_SIGN = {DType.S8: DType.U8, DType.U8: DType.S8}
 
 
@@ -49,11 +52,32 @@ def _fit(machine: Machine, b: Builder, product: Instruction) -> Instruction | No
             if _OTHER_SIGN.get(values[side].array.dtype) is wanted:
                 return _with_other_sign(b, product, values, side)
         values = list(map(b.convert, values, dtypes))
+        if product.op is ops.DOT and _has_scattered_words(*factors):
+            return _with_summed_axes_last(b, product, values)
     return None if tuple(values) == product.operands else _multiply(b, product, values)
 
 
 def _multiply(b: Builder, product: Instruction, values: list[Instruction]) -> Instruction:
     return b.emit(product.op, *values, attrs=product.attrs, shape=product.shape)
+
+
+def _has_scattered_words(rows: Factor, columns: Factor) -> bool:
+    """Whether the left factor's words would be put together again for each of many columns."""
+    dims = rows.value.array.dims
+    innermost = max((axis for axis, size in enumerate(dims) if size > 1), default=0)
+    return (
+        innermost in rows.free
+        and math.prod(columns.value.array.dims[axis] for axis in columns.free) >= _MANY_COLUMNS
+    )
+
+
+def _with_summed_axes_last(b: Builder, dot: Instruction[Dot], values: list[Instruction]) -> Instruction:
+    """Fusion stores a transpose that a narrow product reads."""
+    attrs, rows = dot.attrs, factors_of(dot)[0]
+    order = [*attrs.lhs_batch_dims, *rows.free, *rows.summed]
+    batch, summed = (tuple(map(order.index, axes)) for axes in (attrs.lhs_batch_dims, rows.summed))
+    attrs = replace(attrs, lhs_batch_dims=batch, lhs_contracting_dims=summed)
+    return b.emit(ops.DOT, b.transpose(values[0], order), values[1], attrs=attrs, shape=dot.shape)
 
 
 def _unwidened(x: Instruction) -> Instruction:

@@ -4,15 +4,14 @@ A value that only those stages use lives in a buffer of one tile.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 
 from fusel.analysis.packing import Interval, pack_intervals
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.nests import emit_stage
-from fusel.backends.cpu.prefetching import Lines, lines_of_stage, plan_prefetches
+from fusel.backends.cpu.prefetching import plan_prefetches
 from fusel.backends.cpu.tiling import choose_tiling, profile_stage
 from fusel.hlo.attributes import Fusion
 from fusel.hlo.module import Instruction
@@ -83,11 +82,8 @@ class TiledStages(FusedStages):
 
         busiest = max(self._members, key=lambda member: profile_stage(member.lowered, self._cpu).cycles)
         for tile, count in _tiles(frame, indices, segments, frame.task):
-            stages = [self._restrict(member, tile) for member in self._members]
-            for number, (member, stage) in enumerate(zip(self._members, stages, strict=True)):
-                memory = self._memory(indices, member, pointers)
-                following = zip(self._members[number + 1 :], stages[number + 1 :], strict=True)
-                wanted_next = self._wanted_next(indices, pointers, following) if stage.is_product else []
+            for member in self._members:
+                memory, stage = self._memory(indices, member, pointers), self._restrict(member, tile)
                 if member is busiest and len(self._cut) == 1 and not stage.is_product:
                     (axis,) = self._cut
                     for key, ahead in plan_prefetches(
@@ -96,7 +92,7 @@ class TiledStages(FusedStages):
                         if key not in self._private:
                             memory.pointers[ahead.buffer] = pointers[key]
                             stage = replace(stage, stores=(*stage.stores, ahead))
-                emit_stage(memory, stage, self._cpu, repeats * count, panel, wanted_next)
+                emit_stage(memory, stage, self._cpu, repeats * count, panel)
 
     def _memory(self, indices: Indices, member: Member, pointers: Mapping[Hashable, Value]) -> Memory:
         f, is_cut = next(iter(pointers.values())).function, bool(self._cut)
@@ -107,19 +103,6 @@ class TiledStages(FusedStages):
             dict.fromkeys(member.lowered.operands, f.snapshot()),
             [buffer for key, buffer in member.arrays() if is_cut and key not in self._private],
         )
-
-    def _wanted_next(
-        self,
-        indices: Indices,
-        pointers: Mapping[Hashable, Value],
-        following: Iterable[tuple[Member, ir.Stage]],
-    ) -> list[Lines]:
-        """What the stages up to the next product would wait for, since they have little to compute."""
-        found = []
-        for member, stage in takewhile(lambda pair: not pair[1].is_product, following):
-            memory = self._memory(indices, member, pointers)
-            found += lines_of_stage(memory, stage, memory.shared)
-        return found
 
     def _restrict(self, member: Member, tile: Tile) -> ir.Stage:
         stage, digits = member.lowered.stage, profile_stage(member.lowered, self._cpu).digits

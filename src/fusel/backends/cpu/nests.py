@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
-from fusel.backends.cpu.prefetching import Lines, next_panel, spread
+from fusel.backends.cpu.prefetching import Lines, next_panel, next_rows
 from fusel.backends.cpu.scatters import plan_chunks
 from fusel.backends.cpu.schedule import Schedule, choose_schedule
-from fusel.index.expr import ZERO, Expr, Variable, linearize
+from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
 from fusel.loops.reducers import Reducer
 from fusel.loops.short_rows import store_whole_rows
+from fusel.loops.sizes import ceiling
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
 from fusel.loops.words import in_words
 from fusel.native import function
@@ -22,19 +24,12 @@ from fusel.native.value import Value
 Accumulators = dict[tuple[int, ...], list[list[function.Variable]]]  # By result point, then by way.
 
 
-def emit_stage(
-    memory: Memory,
-    stage: ir.Stage,
-    cpu: Cpu,
-    repeats: float,
-    panel: Callable[[], Value],
-    wanted_next: Sequence[Lines] = (),
-) -> None:
-    """`panel` gives the memory for a packed operand. A reduction fetches what is `wanted_next` as it goes."""
+def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel: Callable[[], Value]) -> None:
+    """`panel` gives the memory for a packed operand."""
     for region in cut_at_edges(store_whole_rows(stage, cpu.lanes)):
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
-            nest.emit_reduction(wanted_next)
+            nest.emit_reduction()
         elif chunked := plan_chunks(nest.stage, cpu, repeats):
             chunk_repeats = repeats * nest.stage.point_count / math.prod(chunked.steps.values())
             for chunk in nest.loops(nest.stage.axes, nest.whole, chunked.steps):
@@ -98,8 +93,9 @@ class _Nest:
                     for point in block.points():
                         _run_point(block, point, nodes, stage.stores)
 
-    def emit_reduction(self, wanted_next: Sequence[Lines]) -> None:
+    def emit_reduction(self) -> None:
         stage, schedule = self.stage, self.schedule
+        stage = replace(stage, stores=(*stage.stores, *next_rows(stage, schedule, self.cpu)))
         for sweep in self.loops(stage.reduced, self.whole, schedule.sweep):
             for outer in self.loops(schedule.outer, sweep, schedule.block):
                 packed = self._pack(schedule.packed, outer) if schedule.packed else stage
@@ -107,22 +103,15 @@ class _Nest:
                     self._fetch_panel, next_panel(self.memory, stage, schedule, outer, self.cpu), outer
                 )
                 for ranges in self.loops(schedule.inner, outer, schedule.block):
-                    loops = [
-                        *self._progress(stage.reduced, ranges, self.whole, schedule.sweep),
-                        *self._progress(schedule.outer + schedule.inner, ranges, self.whole, schedule.block),
-                    ]
-                    spread(self.memory, wanted_next, loops, is_hot=False)
                     self._reduce_block(packed, ranges, ahead)
 
-    def _progress(
-        self, axes: Sequence[Variable], ranges: Ranges, around: Ranges, steps: Mapping[Variable, int]
-    ) -> list[tuple[Expr, int, int]]:
-        return [(ranges[axis][0] - around[axis][0], around[axis][1], steps.get(axis, 1)) for axis in axes]
-
     def _fetch_panel(self, sources: Sequence[Lines], panel: Ranges, step: Ranges) -> None:
-        if sources:
-            axes = self.schedule.inner + self.stage.reduced
-            spread(self.memory, sources, self._progress(axes, step, panel, self.schedule.block), is_hot=True)
+        for lines in sources:
+            sizes = {
+                axis: self.schedule.block.get(axis, 1) for axis in self.schedule.inner + self.stage.reduced
+            }
+            trips = [((step[a][0] - panel[a][0]) // n, ceiling(panel[a][1], n)) for a, n in sizes.items()]
+            lines.fetch_share(self.memory.indices, trips)
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""

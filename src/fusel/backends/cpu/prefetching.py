@@ -1,14 +1,13 @@
 """Has a stage that is busy computing fetch the memory that would otherwise be waited for."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.schedule import Schedule
 from fusel.backends.cpu.tiling import profile_stage
-from fusel.index.expr import ZERO, Binding, Expr, Variable, delinearize, linearize, recombine, weighted_sum
+from fusel.index.expr import Binding, Expr, Variable, delinearize, linearize, recombine, weighted_sum
 from fusel.loops import ir
 from fusel.loops.elements import storage_type
 from fusel.loops.indices import Indices
@@ -57,24 +56,24 @@ class Lines:
     start: Value
     counts: tuple[int, ...]
     strides: tuple[int, ...]
-    is_written: bool
 
-    def share(self, total: int) -> int:
-        return ceiling(math.prod(self.counts), total)
+    def fetch_share(self, indices: Indices, trips: Sequence[tuple[Expr, int]]) -> None:
+        """An even share in each trip of some loops, each given as the trip's number and their count.
 
-    def fetch(self, indices: Indices, number: Expr, total: int) -> None:
-        """The share of one step among `total`."""
-        f, each = self.start.function, self.share(total)
+        Memory cannot deliver a burst. Where the loops are too short for it all, it is the limit anyway.
+        """
+        numbers, counts = zip(*trips, strict=True)
+        number, total = linearize(numbers, counts), math.prod(counts)
+        each = ceiling(math.prod(self.counts), total)
         rate = ceiling(math.prod(self.counts) * _FRACTION, total * each)
-        with f.loop(0, each) if each > _MOST_IN_A_STEP else nullcontext() as counter:
-            for turn in range(each) if counter is None else [indices.variable(counter, each)]:
-                line = delinearize((number * each + turn) * rate // _FRACTION, self.counts)
-                # An unaligned run begins in a line that its neighbour brought, and ends in one more.
-                offset = weighted_sum(zip(line, self.strides, strict=True), CACHE_LINE - 1)
-                f.prefetch(indices.address(self.start, offset, U8), is_near=False, is_written=self.is_written)
+        for turn in range(each if each <= _MOST_IN_A_STEP else 0):
+            line = delinearize((number * each + turn) * rate // _FRACTION, self.counts)
+            # An unaligned run begins in a line that its neighbour brought, and ends in one more.
+            offset = weighted_sum(zip(line, self.strides, strict=True), CACHE_LINE - 1)
+            self.start.function.prefetch(indices.address(self.start, offset, U8), is_near=False)
 
 
-def lines_of(memory: Memory, access: ir.Access, first: Expr, lengths: Mapping[Variable, int]) -> list[Lines]:
+def _lines_of(memory: Memory, access: ir.Access, first: Expr, lengths: Mapping[Variable, int]) -> list[Lines]:
     """What a box of these lengths touches from the element `first` on; nothing if that is little."""
     size = access.dtype.byte_size
     strides = {axis: stride_between_edges(access, axis) or 0 for axis in lengths if axis in access.variables}
@@ -90,24 +89,7 @@ def lines_of(memory: Memory, access: ir.Access, first: Expr, lengths: Mapping[Va
     if math.prod(counts) < _FEWEST_LINES:
         return []
     start = memory.indices.address(memory.pointers[access.buffer], first, storage_type(access.dtype))
-    return [Lines(start, counts, steps, not isinstance(access, ir.Load))]
-
-
-def lines_of_stage(memory: Memory, stage: ir.Stage, buffers: Collection[ir.Buffer]) -> list[Lines]:
-    """What one tile's part of a stage touches of these buffers."""
-    axes = stage.axes + stage.reduced
-    accesses = {access.buffer: access for access in stage.accesses if access.buffer in buffers}
-    return [
-        lines
-        for access in accesses.values()
-        if not any(isinstance(operand, ir.Start) for operand in access.operands)
-        for lines in lines_of(
-            memory,
-            access,
-            recombine(access.expr.substitute(dict.fromkeys(axes, ZERO))),
-            {axis: axis.extent for axis in axes},
-        )
-    ]
+    return [Lines(start, counts, steps)]
 
 
 def next_panel(memory: Memory, stage: ir.Stage, schedule: Schedule, panel: Ranges, cpu: Cpu) -> list[Lines]:
@@ -119,22 +101,26 @@ def next_panel(memory: Memory, stage: ir.Stage, schedule: Schedule, panel: Range
         if isinstance(load, ir.Load) and load.buffer.byte_size > cpu.cache_bytes[0] and not load.operands:
             first = recombine(load.expr.substitute(_next_origin(stage, schedule, panel)))
             count = load.buffer.byte_size // load.dtype.byte_size  # After the last comes the first.
-            found += lines_of(memory, load, first % count, lengths)
+            found += _lines_of(memory, load, first % count, lengths)
     return found
 
 
-def spread(
-    memory: Memory, sources: Sequence[Lines], loops: Sequence[tuple[Expr, int, int]], is_hot: bool
-) -> None:
-    """Fetch an even share in each trip of some loops, each given as its progress, length and step.
-
-    Memory cannot deliver a burst. Where a hot loop is too short for all of it, memory is the limit anyway.
-    """
-    counts = [ceiling(length, step) for _, length, step in loops]
-    for lines in sources:
-        if not is_hot or lines.share(math.prod(counts)) <= _MOST_IN_A_STEP:
-            number = linearize([done // step for done, _, step in loops], counts)
-            lines.fetch(memory.indices, number, math.prod(counts))
+def next_rows(stage: ir.Stage, schedule: Schedule, cpu: Cpu) -> Iterator[ir.Prefetch]:
+    """For weights that a product reads only once. The hardware takes too long to follow each new row."""
+    for load in stage.accesses if stage.is_product and not schedule.shared else ():
+        if not isinstance(load, ir.Load) or load.operands or load.buffer.byte_size <= cpu.trusted_bytes[1]:
+            continue
+        is_read_once = all(
+            schedule.block.get(a, 1) == a.extent for a in stage.axes if a not in load.variables
+        )
+        axes, steps = (
+            (stage.axes, schedule.block)
+            if schedule.vector in stage.reduced
+            else (stage.reduced, schedule.sweep)
+        )
+        axis = next((axis for axis in reversed(axes) if steps.get(axis, 1) < axis.extent), None)
+        if is_read_once and axis and (stride := load.stride(axis)) and schedule.lanes > 1:
+            yield ir.Prefetch(load.buffer, load.expr + stride * steps.get(axis, 1), dtype=load.dtype)
 
 
 def _shared_by_one_block(schedule: Schedule) -> bool:

@@ -196,8 +196,12 @@ def _terms_per_sweep(schedule: Schedule, costs: StageCosts, reducer: Reducer, cp
         terms = min(terms, accumulators * (_PRODUCT_TERMS if stage.is_product else _SUM_TERMS))
     if schedule.shared:
         width = math.prod(schedule.block.get(axis, 1) for axis in schedule.outer)
-        return min(terms, cpu.panel_bytes // (width * schedule.shared.dtype.byte_size))
-    if terms > 2 * cpu.prefetched_streams and any(
+        terms = min(terms, cpu.panel_bytes // (width * schedule.shared.dtype.byte_size))
+    elif stage.is_product and schedule.vector in stage.reduced:  # The block's rows stay in the first cache.
+        for load in (load for load in costs.accesses if costs.reuse(load) >= 16):
+            rows = math.prod(schedule.block.get(axis, 1) for axis in stage.axes if axis in load.variables)
+            terms = min(terms, cpu.trusted_bytes[0] // (rows * load.dtype.byte_size))
+    elif terms > 2 * cpu.prefetched_streams and any(
         _walks_columns(load, schedule, costs, cpu) for load in costs.accesses
     ):
         return cpu.prefetched_streams

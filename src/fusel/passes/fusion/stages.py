@@ -187,6 +187,8 @@ class _StageFormer:
             sum(i.complexity for i in index) > _MOST_DIVISIONS for _, index in uses
         ):
             return "its index has become too costly to compute"
+        if x.op is ops.TRANSPOSE and any(_takes_rows_of_words(user, x) for user in x.users):
+            return "a dot instruction needs its elements side by side"
         if x.op in _FREE or x in self.formulas:
             return None
         if any(stage.size > _LARGEST_STAGE for stage, _ in uses):
@@ -319,6 +321,10 @@ def _is_computed(x: Instruction) -> bool:
 
 def _may_inline(x: Instruction) -> bool:
     return is_function_of_index(x) and _is_computed(x) and not _is_ordered(x)
+
+
+def _takes_rows_of_words(user: Instruction, x: Instruction) -> bool:
+    return user.op is ops.DOT and user.operands[0] is x and x.array.dtype is not user.array.dtype
 
 
 def _is_ordered(x: Instruction) -> bool:
