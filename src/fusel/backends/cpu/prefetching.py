@@ -1,13 +1,13 @@
 """Has a stage that is busy computing fetch the memory that would otherwise be waited for."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.schedule import Schedule
 from fusel.backends.cpu.tiling import profile_stage
-from fusel.index.expr import Binding, Expr, Variable, delinearize, linearize, recombine, weighted_sum
+from fusel.index.expr import Binding, Expr, delinearize, linearize, recombine, weighted_sum
 from fusel.loops import ir
 from fusel.loops.elements import storage_type
 from fusel.loops.indices import Indices
@@ -73,36 +73,44 @@ class Lines:
             self.start.function.prefetch(indices.address(self.start, offset, U8), is_near=False)
 
 
-def _lines_of(memory: Memory, access: ir.Access, first: Expr, lengths: Mapping[Variable, int]) -> list[Lines]:
-    """What a box of these lengths touches from the element `first` on; nothing if that is little."""
-    size = access.dtype.byte_size
-    strides = {axis: stride_between_edges(access, axis) or 0 for axis in lengths if axis in access.variables}
-    run_bytes, runs = size, []
-    for stride, length in sorted(
-        (stride * size, lengths[axis]) for axis, stride in strides.items() if stride > 0
-    ):
-        if stride <= max(run_bytes, CACHE_LINE):
-            run_bytes += stride * (length - 1)
-        elif length > 1:
-            runs.append((length, stride))
-    counts, steps = zip(*reversed(runs), (ceiling(run_bytes, CACHE_LINE), CACHE_LINE), strict=True)
-    if math.prod(counts) < _FEWEST_LINES:
-        return []
-    start = memory.indices.address(memory.pointers[access.buffer], first, storage_type(access.dtype))
-    return [Lines(start, counts, steps)]
-
-
 def next_panel(memory: Memory, stage: ir.Stage, schedule: Schedule, panel: Ranges, cpu: Cpu) -> list[Lines]:
     """What the panel after the one of these ranges is made from, if rows reuse each for long enough."""
     if not schedule.shared or not stage.is_product or _shared_by_one_block(schedule):
         return []
-    found, lengths = [], {axis: length for axis, (_, length) in panel.items()}
+    by_buffer: dict[ir.Buffer, list[ir.Load]] = {}
     for load in ir.operands_first([schedule.shared]):
         if isinstance(load, ir.Load) and load.buffer.byte_size > cpu.cache_bytes[0] and not load.operands:
+            by_buffer.setdefault(load.buffer, []).append(load)
+    found = []
+    for load, *neighbours in by_buffer.values():
+        spans = [(stride_between_edges(load, axis) or 0, length) for axis, (_, length) in panel.items()]
+        # The other parts of a word lie at equal distances.
+        spans += [(each.expr.constant - load.expr.constant, 1 + len(neighbours)) for each in neighbours[:1]]
+        counts, strides = _lines(spans, load.dtype.byte_size)
+        if math.prod(counts) >= _FEWEST_LINES:
             first = recombine(load.expr.substitute(_next_origin(stage, schedule, panel)))
-            count = load.buffer.byte_size // load.dtype.byte_size  # After the last comes the first.
-            found += _lines_of(memory, load, first % count, lengths)
+            first %= load.buffer.byte_size // load.dtype.byte_size  # After the last comes the first.
+            start = memory.indices.address(memory.pointers[load.buffer], first, storage_type(load.dtype))
+            found.append(Lines(start, counts, strides))
     return found
+
+
+def _lines(spans: Sequence[tuple[int, int]], size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The counts and strides of the lines that hold a box, given the stride and length of each side."""
+    runs = [(1, size)]
+    for stride, length in sorted(
+        (stride * size, length) for stride, length in spans if stride > 0 and length > 1
+    ):
+        count, step = runs[-1]
+        if len(runs) == 1 and stride <= max(step, CACHE_LINE):
+            runs[0] = 1, step + stride * (length - 1)
+        elif stride == count * step:
+            runs[-1] = count * length, step
+        else:
+            runs.append((length, stride))
+    runs[0] = ceiling(runs[0][1], CACHE_LINE), CACHE_LINE
+    counts, strides = zip(*reversed(runs), strict=True)
+    return counts, strides
 
 
 def next_rows(stage: ir.Stage, schedule: Schedule, cpu: Cpu) -> Iterator[ir.Prefetch]:

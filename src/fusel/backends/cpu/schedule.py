@@ -111,6 +111,8 @@ def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, in
     stage = option.stage
     needed = -(-option.length // option.lanes)
     registers = cpu.vector_registers // (len(stage.reduction.results) if stage.reduction else 1)
+    if stage.reduction and stage.reduction.instruction and not stage.reduction.instruction.adds:
+        registers -= 1  # For the products, on their way to an accumulator.
     counts = (1, 2, 3, 4, 8) if stage.reduction else (1, 2, 4)
     widths = sorted({min(count, needed) for count in counts if count == 1 or count < registers})
     if option.panel_width:  # A block must not straddle two.
