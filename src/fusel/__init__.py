@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name in ("runtime", "tf"):
+        if name in ("jax", "runtime", "tf"):
             return import_module(f"fusel.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'fusel' has no attribute '{name}'")

@@ -27,3 +27,7 @@ class ArgumentError(FuselError):
 
 class ExecutionError(FuselError):
     """A failure while a program runs."""
+
+
+class OutOfMemoryError(ExecutionError):
+    """An allocation that the machine cannot make."""

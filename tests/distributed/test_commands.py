@@ -1,10 +1,6 @@
 """`fusel run` and `fusel verify` on groups, with threads and with real MPI ranks on this host."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from support.collectives import EVERY_KIND, every_kind
 from support.groups import RandomGroup, all_reduce, looping, module, recv, send
+from support.mpi import launch, needs_mpi
 
 from fusel.cli import main
 
@@ -33,9 +30,6 @@ FILES = {
     "waiting.hlo": module(recv("r", 1)),
     "every.hlo": EVERY_KIND,
 }
-# Unlike the default launcher, this one opens no network port.
-LAUNCHER = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)
-needs_mpi = pytest.mark.skipif(LAUNCHER is None, reason="the mpich wheel is not installed")
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +44,6 @@ def folder(tmp_path, monkeypatch):
 
 def fusel(command):
     return CliRunner().invoke(main, command.split())
-
-
-def launch(ranks, *arguments, **environment):
-    command = [LAUNCHER, "-n", str(ranks), sys.executable, *arguments]
-    environment = {**os.environ, "UCX_TLS": "self,sm", **environment}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
 def over_mpi(ranks, command, **environment):

@@ -1,10 +1,13 @@
 """JAX chooses its backends once, so every test here starts a process."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+from support.mpi import launch, needs_mpi
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = """
@@ -29,6 +32,53 @@ def output_of(script, **options):
 def test_the_features_work():
     process = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/jax/on_backend/features.py")
     assert process.returncode == 0, process.stdout + process.stderr
+
+
+def test_it_stands_in_for_the_cpu():
+    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/jax/on_backend/as_cpu.py"
+    process = python(*tests, platforms="cpu", FUSEL_JAX="1", JAX_NUM_CPU_DEVICES="4")
+    assert process.returncode == 0, process.stdout + process.stderr
+
+
+@needs_mpi
+def test_the_ranks_of_an_mpi_job_form_one_mesh():
+    script = """
+        import runpy
+        example = runpy.run_path("examples/two_processes.py")
+        shares = example["shares"]
+        everywhere = jax.NamedSharding(example["mesh"], jax.P())
+        print(np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(shares)))
+        try:
+            shares.sum()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+    """
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    variables = {"FUSEL_JAX": "1", "JAX_PLATFORMS": "cpu", "COORDINATOR": coordinator}
+    process = launch(2, "-c", PRELUDE + textwrap.dedent(script), cwd=ROOT, **variables)
+    assert "rank 0 has [0.1 0.2] of the sum; the largest is 4.0" in process.stdout, process.stderr
+    assert "rank 1 has [0.3 0.4] of the sum; the largest is 4.0" in process.stdout
+    assert process.stdout.count("[0.1 0.2 0.3 0.4]") == process.stdout.count("automatic partitioner") == 2
+
+
+def test_enabling_comes_before_the_first_operation():
+    script = """
+        import fusel
+        jnp.ones(1)
+        try:
+            fusel.jax.enable()
+        except fusel.FuselError as error:
+            print("before the first operation" in str(error))
+        jax.extend.backend.clear_backends()
+        fusel.jax.enable()
+        print(jnp.ones(1).device.client.platform_version.split()[-2])
+    """
+    assert output_of("import jax.extend.backend\n" + textwrap.dedent(script), platforms="cpu").split() == [
+        "True",
+        "fusel",
+    ]
 
 
 def test_a_sample_of_jaxs_harnesses_agrees():
@@ -79,7 +129,7 @@ def test_arrays_and_programs_may_be_freed_while_an_exception_unwinds():
 def test_ctrl_c_arrives_as_itself_in_calls_loops_callbacks_and_compiles():
     script = """
         import gc, logging
-        from fusel.jax.plugin import executables
+        from fusel.jax import programs
 
         gc.disable()  # JAX has a hook in the collector, where Python would ignore the exception.
         logging.disable()  # JAX logs a callback's exception.
@@ -98,12 +148,12 @@ def test_ctrl_c_arrives_as_itself_in_calls_loops_callbacks_and_compiles():
                     works[attempt % 3]()
             except KeyboardInterrupt:
                 timer.join()
-        compile_sent = executables.compile_sent
-        executables.compile_sent = lambda *_, **__: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1))
+        compile_text = programs.compile_text
+        programs.compile_text = lambda *_, **__: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1))
         try:
             jnp.cos(x)
         except KeyboardInterrupt:
-            executables.compile_sent = compile_sent
+            programs.compile_text = compile_text
         print(tiny(x), calling(x), jnp.cos(x - 1))
     """
     assert output_of(script) == "[2. 2. 2.] [1. 1. 1.] [1. 1. 1.]"

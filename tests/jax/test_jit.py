@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import io_callback
 
 import fusel
-from fusel.jax import function as jit_module
+from fusel.jax import guest
 
 X = np.float32([1, 2, 3])
 
@@ -38,13 +38,13 @@ def assert_same_as_jax(function, *args, options=None, **kwargs):
 @pytest.fixture
 def compiled(monkeypatch):
     """The modules that reach the compiler."""
-    modules, compile_module = [], jit_module.compile_module
+    modules, compile_module = [], guest.Compiled
 
     def spy(module, *arguments, **options):
         modules.append(module)
         return compile_module(module, *arguments, **options)
 
-    monkeypatch.setattr(jit_module, "compile_module", spy)
+    monkeypatch.setattr(guest, "Compiled", spy)
     return modules
 
 
@@ -80,7 +80,12 @@ def test_values_come_back_typed_as_jax_types_them(value):
 
 def test_a_byte_swapped_array_gives_the_same_result():
     double = fusel.jit(lambda x: x * 2)
-    assert double(X.astype(">f4")).tolist() == double(X.astype(">f8")).tolist() == [2, 4, 6]
+    assert (
+        double(X).tolist()
+        == double(X.astype(">f4")).tolist()
+        == double(X.astype(">f8")).tolist()
+        == [2, 4, 6]
+    )
 
 
 def test_a_narrow_array_that_jax_made_is_read():

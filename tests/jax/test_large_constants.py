@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 
 import fusel
 from fusel.jax import decoder
-from fusel.jax.constants import detach_constants, received, sending
+from fusel.jax.constants import detach_constants
 from fusel.stablehlo.reader import parse_stablehlo
 
 TYPES = [
@@ -42,11 +42,9 @@ def test_constants_of_every_type_stay_out_of_the_text():
     before = str(module)
     twin, detached = detach_constants(module)
     assert str(module) == before
-    with sending(module) as sent:
-        assert len(received(str(sent))) == len(detached) == len(TABLES)
-    assert received(str(sent)) == {}
+    assert len(detached) == len(TABLES)
     text = str(twin)
-    del module, twin, sent  # The views keep their bytes alive.
+    del module, twin  # The views keep their bytes alive.
     assert 'dense<"0x' not in text
     assert is_right(parse_stablehlo(text, detached=detached))
 

@@ -4,6 +4,7 @@ import re
 import pytest
 from support.stablehlo import PROGRAMS, program
 
+import fusel
 from fusel.errors import FuselError, LimitError, ParseError, UnsupportedError, VerifyError
 from fusel.stablehlo.reader import RULES, parse_stablehlo
 
@@ -47,7 +48,7 @@ def test_a_bad_program_is_refused_with_its_cause(body, kind, cause):
         parse_stablehlo(program(body, "$v"))
 
 
-@pytest.mark.parametrize(("depth", "calls", "cause"), [(2000, 1, "nested deeper"), (40, 2, "inlined")])
+@pytest.mark.parametrize(("depth", "calls", "cause"), [(4200, 1, "nested deeper"), (40, 2, "inlined")])
 def test_calls_cannot_grow_without_bound(depth, calls, cause):
     functions = [
         f"func.func @f{i}() {{ {f'call @f{i + 1}() : () -> () ' * calls} return }}" for i in range(depth)
@@ -93,3 +94,21 @@ def test_only_our_errors_escape_from_mutated_text():
             messages.append(str(error))
     assert 2000 < len(messages) < 4000
     assert all(re.match(r"<text>:\d+:\d+: error: ", message) for message in messages)
+
+
+def test_regions_and_calls_nest_deeper_than_pythons_stack():
+    depth, kind = 150, "tensor<i32>"
+    body = "".join(
+        f'%r{n} = "stablehlo.case"(%x) ({{ stablehlo.return %x : {kind} }}, {{' for n in range(depth)
+    )
+    body += f"%r{depth} = func.call @f0(%x) : ({kind}) -> {kind}"
+    for n in reversed(range(depth)):
+        body += f" stablehlo.return %r{n + 1} : {kind} }}) : ({kind}) -> {kind}"
+    calls = [f"%r0 = call @f{n + 1}(%x) : ({kind}) -> {kind}" for n in range(400)]
+    bodies = {"main": body, **{f"f{n}": call for n, call in enumerate(calls)}}
+    bodies["f400"] = f"%r0 = stablehlo.negate %x : {kind}"
+    text = "".join(
+        f"func.func @{name}(%x: {kind}) -> {kind} {{ {inside}\n return %r0 : {kind} }}"
+        for name, inside in bodies.items()
+    )
+    assert fusel.compile(text)(5) == fusel.evaluate(text, 5) == -5

@@ -31,13 +31,9 @@ def compile_module(
     device: str = "cpu",
     threads: int | None = None,
     callbacks: Sequence[Callback] = (),
-    *,
-    is_only_called: bool = False,
 ) -> Program:
-    """A program that is never saved or profiled needs no copy of a weight that only its prologue reads."""
     source = _snapshot(module)
-    if not is_only_called:
-        source.weights = tuple(map(frozen, source.weights))
+    source.weights = tuple(map(frozen, source.weights))
     return _compile_lifted(source, find_backend(device), threads, callbacks)
 
 
@@ -48,8 +44,12 @@ def compile_text(
     threads: int | None = None,
     callbacks: Sequence[Callback] = (),
     fixed_parameters: Sequence[int] = (),
+    stored: Unbound | None = None,
 ) -> Program:
-    """`parse` reads `text`. It is not called if the cache has the program, unless the text holds weights."""
+    """`parse` reads `text`. It is not called if the cache has the program, unless the text holds weights.
+
+    `stored` is the code of an earlier program for the same text.
+    """
     backend = find_backend(device)
 
     def source() -> Module:
@@ -59,6 +59,8 @@ def compile_text(
         return module
 
     request = Request(source, backend, choose_threads(threads), callbacks)
+    if stored:
+        return _load(stored, source().weights, request)
     entry = _entry(lambda: digest_text(text) + ascii(fixed_parameters).encode(), backend)
     if (code := entry.fetch()) is None:
         module = source()

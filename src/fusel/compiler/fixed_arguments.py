@@ -23,29 +23,29 @@ class BoundOnCall:
     ) -> None:
         self.image = image
         self._pick = itemgetter(numbers[0], *numbers)  # With one index alone, it would give no tuple.
-        self._load = load
+        self.load = load
         # Holding the arrays keeps their addresses from being reused, and a donation from writing to them.
         self._bound: tuple[tuple[Array, ...], Loaded] | None = None
 
     def call(self, *arrays: Any) -> Any:
-        return self._loaded(arrays).call(*arrays)
+        return self.loaded(arrays).call(*arrays)
 
     def call_donating(self, *arrays: Any) -> Any:
-        loaded = self._loaded(arrays)
+        loaded = self.loaded(arrays)
         assert isinstance(loaded, Executable)
         return loaded.call_donating(*arrays)
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
-        return self._loaded(arrays).enqueue(stream, *arrays)
+        return self.loaded(arrays).enqueue(stream, *arrays)
 
-    def _loaded(self, arrays: Sequence[Array]) -> Loaded:
+    def loaded(self, arrays: Sequence[Array]) -> Loaded:
         bound, given = self._bound, self._pick(arrays)
         if bound is not None and all(map(is_, given, bound[0])):
             return bound[1]
         # For a program with effects, JAX sends new copies of its constants with every call.
         if bound is None or not all(map(_have_same_bits, given, bound[0])):
             self._bound = bound = None  # The old results go before the new ones are made.
-        loaded = bound[1] if bound else self._load(arrays)
+        loaded = bound[1] if bound else self.load(arrays)
         self._bound = given, loaded
         return loaded
 

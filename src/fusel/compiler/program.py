@@ -50,7 +50,7 @@ class Program:
     __call__: Callable[..., Any]
 
     def __init__(self, executable: Loaded, request: Request, code: Unbound | None = None) -> None:
-        self._code = code
+        self.code = code
         self.executable = executable
         self._request = request
         self.__call__ = executable.call
@@ -73,9 +73,9 @@ class Program:
             )
         if image.interface.host_calls:
             raise UnsupportedError("a program that calls back into Python cannot be saved")
-        assert self._code
+        assert self.code
         with writing(path) as file:
-            write_executable(file, self._request.source(), self._code, backend.machine())
+            write_executable(file, self._request.source(), self.code, backend.machine())
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
         """Queue a call on a stream, which reads the arrays when it gets there."""

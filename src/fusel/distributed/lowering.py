@@ -11,6 +11,7 @@ from functools import partial
 
 from fusel.distributed.collectives import Pattern, expand_collective
 from fusel.distributed.operations import COLLECTIVES, DEVICE_OPS, IDS, collective_kind, is_host_transfer
+from fusel.distributed.places import sharded_device
 from fusel.distributed.plan import GroupPlan
 from fusel.distributed.running import steps
 from fusel.distributed.running.steps import Piece, Step
@@ -20,10 +21,12 @@ from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, Module
-from fusel.hlo.ops.custom_calls import GROUP_STEP_TARGET, is_host_callback
+from fusel.hlo.nesting import one_level_deeper
+from fusel.hlo.ops.custom_calls import GROUP_STEP_TARGET, callback_index, is_host_callback
 from fusel.hlo.shape import AnyShape, Dims, Shape, TupleShape
 from fusel.passes.expand.collectives import wrap_results
 from fusel.passes.flatten import leaves, nest
+from fusel.runtime.thunks import HostCall
 
 Recipe = Callable[[int], Step]  # From a device's number.
 
@@ -51,7 +54,8 @@ def lower(plan: GroupPlan, device: int) -> Lowered:
     for computation in source.computations():
         if computation not in plan.schedules:
             lowering.copy(computation)
-    return Lowered(Module(source.name, lowering.computation(source.entry)), lowering.recipes)
+    module = Module(source.name, lowering.computation(source.entry), donations=source.donations)
+    return Lowered(module, lowering.recipes)
 
 
 @dataclass
@@ -74,7 +78,9 @@ class _Lowering:
         """Finish the twin of an instruction that is no communication itself."""
         twin.called = tuple(map(self.computation, x.called))
         if is_host_callback(x):  # It needs an index among ours.
-            step = steps.HostCallback(self.name(x))
+            shapes = tuple(leaf for operand in x.operands for leaf in operand.shape.leaves)
+            call = HostCall(callback_index(x), shapes, x.shape.leaves)
+            step = steps.HostCallback(self.name(x), call, sharded_device(x))
             twin.attrs = self.step_attributes(lambda _: step, x.has_effect)
         return twin
 
@@ -101,6 +107,7 @@ class _Writer:
         self.b = b
         self._latest: Instruction | None = None
 
+    @one_level_deeper
     def write(self, source: Computation, arguments: Sequence[Instruction]) -> Instruction:
         schedules, values = self.plan.schedules, dict(zip(source.parameters, arguments, strict=True))
         for x in schedules[source]:

@@ -11,7 +11,7 @@ from fusel.distributed.operations import DEVICE_OPS, TRANSFERS
 from fusel.distributed.ordering import Ordering
 from fusel.distributed.partition import AUTOMATIC_NOTICE, is_sharded, manual_partitions, partition
 from fusel.distributed.structure import Structure
-from fusel.distributed.topology import choose_topology
+from fusel.distributed.topology import Topology, choose_topology
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo import ops
 from fusel.hlo.arguments import check_arguments
@@ -21,7 +21,9 @@ from fusel.hlo.shape import Dims
 
 
 class GroupPlan:
-    def __init__(self, modules: Sequence[Module], replicas: int | None = None) -> None:
+    def __init__(
+        self, modules: Sequence[Module], replicas: int | None = None, topology: Topology | None = None
+    ) -> None:
         """Raises VerifyError for a group that is ill formed, and DeadlockError for one that has a cycle."""
         mapped = [module for module in modules if manual_partitions(module) > 1]
         if mapped and len(modules) > 1:
@@ -30,7 +32,7 @@ class GroupPlan:
             )
         self.modules = [partition(mapped[0])] if mapped else list(modules)
         self.structure = Structure(self.modules)
-        self.topology = choose_topology(self.modules, replicas)
+        self.topology = topology or choose_topology(self.modules, replicas)
         self.topology.check(self.structure)
         self._order = Ordering(self.structure).verify()
         # The partitions of a `shard_map` all take the same arguments and give the same result.

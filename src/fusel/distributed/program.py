@@ -9,7 +9,7 @@ from fusel.compiler.program import Request
 from fusel.distributed.lowering import Recipe, code_key, lower
 from fusel.distributed.plan import GroupPlan
 from fusel.distributed.running.device import NO_HOST, Code, Device, Host
-from fusel.distributed.running.job import current_job
+from fusel.distributed.running.job import Job, current_job
 from fusel.distributed.running.mpi import Rank
 from fusel.distributed.running.threads import ThreadGroup
 from fusel.errors import ArgumentError, LimitError, UnsupportedError
@@ -42,12 +42,18 @@ class GroupProgram:
             if job.size != count:
                 raise ArgumentError(f"the group needs {count} MPI ranks, but the job has {job.size}")
             leaves = self.plan.device_arguments(arguments, only=job.rank)[job.rank]
-            rank = Rank(job, self._device(job.rank, job.ranks_on_host), leaves, host)
+            rank = Rank(job, self.device(job.rank, job.ranks_on_host), leaves, host)
         own = rank.run()
         return [
             self._result(device, job.share(device, self.plan.module(device).entry.root.shape.leaves, own))
             for device in self.plan.reporting_devices
         ]
+
+    def run_rank(self, job: Job, leaves: Sequence[Array], host: Host) -> list[Array]:
+        """This rank's part of a run, from its own arguments to its own results."""
+        with job.in_step():
+            rank = Rank(job, self.device(job.rank, job.ranks_on_host), leaves, host)
+        return rank.run()
 
     def load(self) -> ThreadGroup:
         """All the devices, in this process."""
@@ -55,10 +61,10 @@ class GroupProgram:
         if count > MAX_THREADS:
             raise LimitError(f"one process runs at most {MAX_THREADS} devices, not {count}")
         if self._loaded is None:
-            self._loaded = ThreadGroup([self._device(number, count) for number in range(count)])
+            self._loaded = ThreadGroup([self.device(number, count) for number in range(count)])
         return self._loaded
 
-    def _device(self, number: int, devices_on_host: int) -> Device:
+    def device(self, number: int, devices_on_host: int) -> Device:
         key = code_key(self.plan, number)
         if key not in self._compiled:
             lowered = lower(self.plan, number)

@@ -14,6 +14,7 @@ from fusel.hlo import ops
 from fusel.hlo.arguments import check_arguments, flatten, nest
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Computation, Instruction, Module, post_order
+from fusel.hlo.nesting import one_level_deeper
 from fusel.hlo.ops.definition import Value
 from fusel.native.float_mode import standard_mode
 
@@ -64,6 +65,7 @@ class Interpreter:
     def random(self) -> np.random.Generator:
         return np.random.default_rng()
 
+    @one_level_deeper
     def call(self, computation: Computation, arguments: Sequence[Value]) -> Value:
         if computation not in self._plans:
             self._plans[computation] = _plan(computation)

@@ -7,7 +7,8 @@ from fusel.hlo.module import Computation, Module
 from fusel.hlo.shape import Dims
 
 MAX_FILE_BYTES = 2**31
-MAX_NESTING = 64  # Of tuples, brackets, regions and calls.
+MAX_NESTING = 64  # Of tuples and brackets.
+MAX_CALL_DEPTH = 4096  # Of regions and calls. JAX runs out of stack before it has traced that many.
 MAX_RANK = 32
 MAX_ELEMENTS = 2**40  # In one array.
 MAX_INSTRUCTIONS = 5_000_000  # In a module, once every call is inlined.
@@ -21,9 +22,9 @@ def check_file_size(byte_count: int) -> None:
         raise LimitError(f"the program is larger than the limit of {MAX_FILE_BYTES:,} bytes")
 
 
-def check_nesting(depth: int, what: str) -> None:
-    if depth > MAX_NESTING:
-        raise LimitError(f"{what} are nested deeper than the limit of {MAX_NESTING}")
+def check_nesting(depth: int, what: str, limit: int = MAX_NESTING) -> None:
+    if depth > limit:
+        raise LimitError(f"{what} are nested deeper than the limit of {limit:,}")
 
 
 def check_dims(dims: Dims) -> None:
@@ -45,7 +46,7 @@ def check_module(module: Module) -> None:
         callees = list(computation.callees())
         sizes[computation] = len(computation.instructions) + sum(sizes[callee] for callee in callees)
         depths[computation] = max((depths[callee] + 1 for callee in callees), default=0)
-        check_nesting(depths[computation], "calls")
+        check_nesting(depths[computation], "calls", MAX_CALL_DEPTH)
         if sizes[computation] > limit:
             raise LimitError(
                 f"with its calls inlined, {computation.name} has more instructions "

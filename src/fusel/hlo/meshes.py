@@ -5,21 +5,23 @@ Both are written in Shardy's syntax, which HLO text carries in `frontend_attribu
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fusel.errors import LimitError, ParseError, UnsupportedError
+from fusel.errors import LimitError, ParseError, UnsupportedError, VerifyError
 from fusel.hlo import limits
 from fusel.hlo.attributes import CustomCall
+from fusel.hlo.dtype import Array
 from fusel.hlo.module import Module
-from fusel.hlo.shape import Dims
+from fusel.hlo.shape import Dims, Shape
 from fusel.hlo.text.lexical import quote
 
 SPLIT_TARGET, JOIN_TARGET = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
 
 _NAME = r'"([^"]*+)"'
+_AXIS = re.compile(rf"{_NAME}(?::\(([1-9][0-9]{{0,8}})\)([1-9][0-9]{{0,8}}))?+")
 _MESH = r"<\[[^\]]*+\](?:,\s*+device_ids\s*+=\s*+\[[^\]]*+\])?+>"
 _MESH_PARTS = re.compile(r"<\[([^\]]*+)\](?:,\s*+device_ids\s*+=\s*+\[([^\]]*+)\])?+>")
 _NAMED_MESH = re.compile(rf"([\w$.]++)\s*+=\s*+#sdy\.mesh({_MESH})")
@@ -31,6 +33,7 @@ class Mesh:
     names: tuple[str, ...]
     sizes: Dims
     devices: Dims  # Row-major over the axes.
+    only_device: int | None = None  # Of a mesh without axes that stands for one device among others.
 
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(self.sizes[self._position(axis)] for axis in axes)
@@ -55,12 +58,40 @@ class Mesh:
         return f"<[{axes}]>" if is_plain else f"<[{axes}], device_ids={list(self.devices)}>"
 
 
-@dataclass(frozen=True)
-class Split:
-    """How an array is dealt out: for each of its axes, the mesh axes that divide it, slowest first."""
+class Tiling:
+    """How an array is dealt out to devices.
 
-    mesh: Mesh
-    axes: tuple[tuple[str, ...], ...]
+    `devices` has an axis for each of the array's, with an element for each piece. Two more follow: the
+    devices whose values add up to a piece, and those that hold copies.
+    """
+
+    def __init__(self, devices: Array) -> None:
+        self.devices = devices
+        *counts, self.terms, _ = devices.shape
+        self.counts = tuple(counts)
+        # For each device, its piece along each axis and then its term.
+        self.places = np.stack(np.unravel_index(np.argsort(devices, None), devices.shape)[:-1], 1)
+
+    @classmethod
+    def replicated(cls, rank: int, device_count: int) -> "Tiling":
+        return cls(np.arange(device_count).reshape(*[1] * (rank + 1), device_count))
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.devices.shape[-1] == self.devices.size
+
+    def shard(self, whole: Shape) -> Shape:
+        if len(self.counts) != whole.rank or any(map(int.__mod__, whole.dims, self.counts)):
+            raise VerifyError(f"{whole} cannot be cut into {list(self.counts)} equal pieces")
+        return whole.with_dims(tuple(map(int.__floordiv__, whole.dims, self.counts)))
+
+    def groups(self, axis: int) -> tuple[Dims, ...]:
+        """The devices that differ only along one axis of `devices`."""
+        rows = np.moveaxis(self.devices, axis, -1).reshape(-1, self.devices.shape[axis])
+        return tuple(map(tuple, rows.tolist()))
+
+    def deals_like(self, other: "Tiling") -> bool:
+        return self.places.tolist() == other.places.tolist()
 
 
 def parse_mesh(text: str) -> Mesh:
@@ -74,7 +105,9 @@ def parse_mesh(text: str) -> Mesh:
     limits.check_dims(sizes)
     if count > limits.MAX_DEVICES:
         raise LimitError(f"a mesh has more devices than the limit of {limits.MAX_DEVICES:,}")
-    listed = tuple(map(int, re.findall("[0-9]{1,18}", found[2] or ""))) if axes else ()
+    listed = tuple(map(int, re.findall("[0-9]{1,18}", found[2] or "")))
+    if not axes:
+        return Mesh((), (), (0,), listed[0] if listed else None)
     if not count or (listed and sorted(listed) != list(range(count))):
         raise ParseError(f"the mesh {found[0]} must hold each device from 0 upwards once")
     return Mesh(tuple(name for name, _ in axes), sizes, listed or tuple(range(count)))
@@ -107,20 +140,39 @@ def marker(target: str, shardings: str, manual_axes: str, meshes: Mapping[str, M
     return CustomCall(target, custom_call_has_side_effect=True, frontend_attributes=f"{{{text}}}")
 
 
-def read_splits(attrs: CustomCall, meshes: Mapping[str, Mesh]) -> list[Split]:
+def marker_tilings(attrs: CustomCall, meshes: Mapping[str, Mesh]) -> list[Tiling]:
     """One for each array of a marker. Axes that are left to automatic sharding divide nothing."""
     text = attrs.frontend_attributes.replace("\\", "")
     listed = re.search(r"manual_axes\{([^}]*+)\}", text)
-    manual = re.findall(_NAME, listed[1]) if listed else []
-    splits = []
+    return read_tilings(text, meshes, re.findall(_NAME, listed[1]) if listed else [])
+
+
+def read_tilings(text: str, meshes: Mapping[str, Mesh], only: Container[str] | None = None) -> list[Tiling]:
+    """One for each sharding in `text`, such as `<@mesh, [{"x"}, {}]>`. It heeds `only` those mesh axes."""
+    tilings = []
     for name, mesh, dims, rest in _SHARDING.findall(text):
-        if "unreduced" in rest or re.search(r'":\(', dims):
-            raise UnsupportedError(
-                "shard_map with unreduced axes, or with parts of an axis, is not supported"
-            )
-        axes = tuple(
-            tuple(axis for axis in re.findall(_NAME, dim) if axis in manual)
-            for dim in re.findall(r"\{([^}]*+)\}", dims)
-        )
-        splits.append(Split(find_mesh(meshes, name) if name else parse_mesh(mesh), axes))
-    return splits
+        unreduced = re.search(r"unreduced\s*+=\s*+(\w*+)\{([^}]*+)\}", rest)
+        if unreduced and unreduced[1] not in ("", "sum"):
+            raise UnsupportedError(f"an array that is unreduced by {unreduced[1]} is not supported")
+        lists = [*re.findall(r"\{([^}]*+)\}", dims), unreduced[2] if unreduced else ""]
+        axes = [[axis for axis in _AXIS.findall(each) if only is None or axis[0] in only] for each in lists]
+        tilings.append(_tiling(find_mesh(meshes, name) if name else parse_mesh(mesh), axes))
+    return tilings
+
+
+def _tiling(mesh: Mesh, axes: Sequence[Sequence[tuple[str, str, str]]]) -> Tiling:
+    """`"x":(2)4` is the part of the axis x that has 4 places and follows a part with 2."""
+    count = len(mesh.devices)
+    coordinates = dict(zip(mesh.names, np.indices(mesh.sizes).reshape(len(mesh.sizes), count), strict=True))
+    pieces, counts = np.zeros(count, np.int64), []
+    for listed in axes:
+        counts.append(1)
+        for name, before, part in listed:
+            whole = mesh.size([name])
+            size = int(part or whole)
+            pieces = pieces * size + coordinates[name] // max(1, whole // (int(before or 1) * size)) % size
+            counts[-1] *= size
+    total = math.prod(counts)
+    if total > count or (np.bincount(pieces, minlength=total) * total != count).any():
+        raise ParseError(f"the axes of a sharding must be distinct parts of the mesh {mesh}")
+    return Tiling(np.array(mesh.devices)[np.argsort(pieces, kind="stable")].reshape(*counts, -1))

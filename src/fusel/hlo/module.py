@@ -90,9 +90,13 @@ class Instruction(Generic[Attrs]):
     @property
     def has_effect(self) -> bool:
         """Whether this must run exactly as often as written, even if its result is unused."""
-        if isinstance(self.attrs, CustomCall) and self.attrs.custom_call_has_side_effect:
-            return True
-        return self.op.has_effect or any(callee.has_effect for callee in self.called)
+        return self.has_own_effect or any(callee.has_effect for callee in self.called)
+
+    @property
+    def has_own_effect(self) -> bool:
+        return self.op.has_effect or (
+            isinstance(self.attrs, CustomCall) and self.attrs.custom_call_has_side_effect
+        )
 
     def set_operands(self, operands: Iterable[Instruction]) -> None:
         for operand in self.operands:
@@ -137,7 +141,8 @@ class Computation:
 
     @property
     def has_effect(self) -> bool:
-        return any(instruction.has_effect for instruction in self.instructions)
+        reached = post_order([self], Computation.callees)
+        return any(x.has_own_effect for computation in reached for x in computation.instructions)
 
     def add(self, instruction: Instruction[Attrs]) -> Instruction[Attrs]:
         self.instructions[instruction] = None

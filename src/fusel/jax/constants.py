@@ -1,4 +1,4 @@
-"""Takes the large constants out of an MLIR module, so that it can be printed or sent without them.
+"""Takes the large constants out of an MLIR module, so that it can be printed without them.
 
 Each becomes a custom call with a target of its own, and a view of the bytes where MLIR holds them. The
 StableHLO reader puts them back.
@@ -9,8 +9,6 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,17 +17,14 @@ from jaxlib.mlir import ir
 
 from fusel.compiler.weights import LARGE_ELEMENTS
 from fusel.hlo.dtype import Array
+from fusel.jax.mlir import find_operations
+from fusel.runtime.imports import capsule_address
 
 Detached = dict[str, Array]  # Bytes, by the target of the custom call that stands for them.
 
-_TARGET = "fusel_constant_"
+CONSTANT_TARGET = "fusel_constant_"
 _numbers = itertools.count()
-_in_transit: Detached = {}
 _SEARCHED_WORDS = 8
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 
 
 def detach_constants(module: Any) -> tuple[Any, Detached]:
@@ -44,40 +39,12 @@ def detach_constants(module: Any) -> tuple[Any, Detached]:
             symbol.operation.clone(ir.InsertionPoint(twin.body))
         targets: dict[int, str] = {}  # By address, which equal constants share.
         detached: Detached = {}
-        for constant in _constants(twin):
+        for constant in find_operations(twin.operation, ["stablehlo.constant"]):
             if (content := _large_content(constant)) is not None:
-                target = targets.setdefault(content.ctypes.data, f"{_TARGET}{next(_numbers)}")
+                target = targets.setdefault(content.ctypes.data, f"{CONSTANT_TARGET}{next(_numbers)}")
                 detached.setdefault(target, content)
                 _replace_by_call(constant, target)
     return twin, detached
-
-
-@contextmanager
-def sending(module: Any) -> Iterator[Any]:
-    """The module to give to PJRT, which would copy constants several times. `received` has them meanwhile."""
-    twin, detached = detach_constants(module)
-    _in_transit.update(detached)
-    try:
-        yield twin
-    finally:
-        for target in detached:
-            del _in_transit[target]
-
-
-def received(text: str) -> Detached:
-    return {name: _in_transit[name] for name in re.findall(rf"{_TARGET}\d+", text) if name in _in_transit}
-
-
-def _constants(module: Any) -> list[Any]:
-    found = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name == "stablehlo.constant":
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
 
 
 def _replace_by_call(constant: Any, target: str) -> None:
@@ -142,5 +109,4 @@ def _content_offset() -> int | None:
 
 
 def _words(attribute: Any) -> Any:
-    capsule = attribute._CAPIPtr
-    return ctypes.cast(_capsule_pointer(capsule, _capsule_name(capsule)), ctypes.POINTER(ctypes.c_uint64))
+    return ctypes.cast(capsule_address(attribute._CAPIPtr), ctypes.POINTER(ctypes.c_uint64))

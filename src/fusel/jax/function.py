@@ -1,37 +1,43 @@
-"""What `fusel.jit` returns. JAX traces and lowers the function; fusel compiles and runs it."""
+"""What `fusel.jit` returns. JAX traces, lowers and dispatches the function; fusel compiles and runs it."""
 
 import functools
-import threading
+import itertools
 import types
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from fusel.backends.table import find_backend
-from fusel.compiler.driver import compile_module
 from fusel.compiler.weights import frozen
-from fusel.errors import UnsupportedError
 from fusel.hlo import ops
-from fusel.hlo.attributes import Literal, Weight
+from fusel.hlo.attributes import Literal
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.dtype import Array, DType
+from fusel.hlo.dtype import Array
 from fusel.hlo.module import Donation, Module
 from fusel.jax import private
-from fusel.jax.platform import PLATFORM
-from fusel.stablehlo.reader import parse_stablehlo
+from fusel.jax.constants import detach_constants
+from fusel.jax.guest import compile_guest, original_failure
 
 Result = TypeVar("Result", covariant=True)
 Value = TypeVar("Value")
 
-_MOST_SIGNATURES = 4096  # For one function. Past it, the oldest program is dropped.
-_TOKEN = np.zeros((), DType.TOKEN.numpy)
+# A compiler option carries a function's number. It also keeps our programs apart in JAX's caches.
+_OPTION = "fusel_jit"
+_flatten = jax.tree_util.default_registry.flatten
+_numbers = itertools.count(1)
+_functions: "weakref.WeakValueDictionary[int, Jitted[Any]]" = weakref.WeakValueDictionary()
 
 
 class Jitted(Generic[Result]):
     """A function that is compiled once for each signature that it is called with."""
+
+    # With `__call__` in a slot, Python goes from the call straight to JAX's native dispatcher.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Result]
 
     def __init__(self, function: Callable[..., Result], options: dict[str, Any], device: str = "cpu") -> None:
         find_backend(device)
@@ -39,48 +45,62 @@ class Jitted(Generic[Result]):
         self._function = function
         self._options = options
         self._device = device
-        self._traceable = jax.jit(function, keep_unused=True, **options)
-        self._static_positions, self._static_names = private.static_arguments(self._traceable)
-        self._executables: dict[Hashable, _Executable | Callable[..., Result]] = {}
-        self._compiling = threading.RLock()
-        self._on_plugin: Callable[..., Result] | None = None  # While the latest call was placed there.
+        _functions[number := next(_numbers)] = self
+        # JAX keeps what it has lowered by the function, and lowers ours a little differently.
+        self._own = functools.wraps(function, updated=())(lambda *args, **kwargs: function(*args, **kwargs))
+        self._jitted = jax.jit(self._own, compiler_options={_OPTION: number}, **options)
+        self._static_positions, self._static_names = private.static_arguments(self._jitted)
+        self._dispatch, self._slow_path = private.dispatcher(self._jitted, self._on_miss)
+        self._calls_python = False
+        self.__call__ = self._dispatch
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
+    def _on_miss(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
         if private.is_transforming() or private.is_debugging():
-            return self._call_converted(self._function, _as_jax, args, kwargs)
-        if on_plugin := self._on_plugin:
-            try:
-                return on_plugin(*args, **kwargs)
-            except private.PlacedElsewhere:
-                self._on_plugin = None
-        signature, leaves = private.flatten_call(args, kwargs, self._static_positions, self._static_names)
-        try:
-            executable = self._executables.get(signature)
-        except (TypeError, ValueError):
-            self._traceable.trace(*args, **kwargs)  # JAX says which static argument cannot be hashed.
-            raise
-        if executable is None:
-            with self._compiling:
-                executable = self._executables.get(signature)
-                if executable is None:
-                    lowered = self._call_converted(self._lower_call, _in_native_order, args, kwargs)
-                    if self._device == "cpu" and private.platform_of(lowered) == PLATFORM:
-                        executable = private.jit_on_plugin(self._function, self._options)
-                    else:
-                        executable = _Executable(lowered, list(map(_in_native_order, leaves)), self._device)
-                    if len(self._executables) == _MOST_SIGNATURES:
-                        del self._executables[next(iter(self._executables))]
-                    self._executables[signature] = executable
-        if not isinstance(executable, _Executable):
-            self._on_plugin = executable
-            return executable(*args, **kwargs)
-        result: Result = executable.run(leaves)
-        return result
+            return self._call_converted(self._function, _as_jax, args, kwargs), None, False
+        if any(type(leaf) is np.ndarray for leaf in jax.tree.leaves((args, kwargs))):
+            self.__call__ = self._call_carefully
+            if _has_swapped(args, kwargs):
+                return self._call_converted(self._on_miss, _in_native_order, args, kwargs)[0], None, False
+        with self._placed():
+            result, kept, _ = self._recovering(self._slow_path, *args, **kwargs)
+            return (
+                result,
+                private.with_own_constants(kept, lambda: self._jitted.lower(*args, **kwargs)),
+                False,
+            )
 
-    def _lower_call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_carefully(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Once there have been NumPy arrays, whose byte order the dispatcher ignores, or callbacks."""
+        if _has_swapped(args, kwargs):
+            return self._call_converted(self._call_carefully, _in_native_order, args, kwargs)
+        if self._calls_python:
+            return self._recovering(self._dispatch, *args, **kwargs)
+        return self._dispatch(*args, **kwargs)
+
+    @contextmanager
+    def _placed(self) -> Iterator[None]:
         """For a GPU too, fusel compiles what JAX lowers for the CPU."""
-        with nullcontext() if self._device == "cpu" else jax.default_device(jax.devices("cpu")[0]):
-            return private.lower_for_fusel(self._traceable.trace(*args, **kwargs))
+        placement = nullcontext() if self._device == "cpu" else jax.default_device(jax.devices("cpu")[0])
+        with placement, private.lowering_for_fusel():
+            yield
+
+    def _recovering(self, call: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Value:
+        """A callback's exception reaches the caller as itself."""
+        try:
+            result = call(*args, **kwargs)
+            return _once_ready(result) if self._calls_python else result
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if (failure := original_failure(error)) is None:
+                raise
+        raise failure
+
+    def _compile(self, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
+        if private.is_ours(backend):
+            return backend.compile_and_load(module, devices, options, callbacks, device=self._device)
+        executable, calls_python = compile_guest(backend, module, devices, options, callbacks, self._device)
+        if calls_python:
+            self._calls_python, self.__call__ = True, self._call_carefully
+        return executable
 
     def _call_converted(
         self,
@@ -103,9 +123,18 @@ class Jitted(Generic[Result]):
 
         The module has one parameter for each array among the arguments, and holds its own constants.
         """
-        lowering = private.unpack(self._lower_call(*args, **kwargs))
-        module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
-        _embed(module, lowering.token_count, [Literal(frozen(value)) for value in _closed_over(lowering)])
+        from fusel.stablehlo.reader import parse_stablehlo
+
+        with self._placed():
+            lowered = jax.jit(self._own, keep_unused=True, **self._options).lower(*args, **kwargs)
+        # JAX's own conversion to HLO would turn x + 0 into x.
+        source, detached = detach_constants(lowered.compiler_ir("stablehlo"))
+        module = parse_stablehlo(
+            source.operation.get_asm(enable_debug_info=True), "<lowered by JAX>", detached
+        )
+        token_count, constants = private.lowered_constants(lowered)
+        if constants:
+            _embed_constants(module, token_count, constants)
         return module
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -119,45 +148,17 @@ class Jitted(Generic[Result]):
         return f"fusel.jit({self._function!r})"
 
 
-class _Executable:
-    """The program for one signature, and the conversions on its way in and out."""
-
-    def __init__(self, lowered: Any, leaves: list[Any], device: str) -> None:
-        lowering = private.unpack(lowered)
-        module = parse_stablehlo(lowering.text, "<lowered by JAX>", lowering.detached)
-        module.weights = _closed_over(lowering)
-        _embed(module, lowering.token_count, [Weight(number) for number in range(len(module.weights))])
-        self._leading = [_TOKEN] * lowering.token_count
-        self._readers = [private.reader(leaf) for leaf in (*leaves, *lowering.closed_refs)]
-        if len(self._leading) + len(self._readers) != len(module.entry.parameters):
-            raise UnsupportedError("fusel.jit takes arrays, scalars, keys and refs, and pytrees of them")
-        self._program = compile_module(module, device, callbacks=lowering.callbacks, is_only_called=True)
-        self._token_count, self._writers = lowering.token_count, lowering.writers
-        self._closed_refs, self._updated_refs = lowering.closed_refs, lowering.updated_refs
-        self._unflatten = lowering.result_tree.unflatten
-        # As with jax.jit, a donated array lives on if no result could have taken its place.
-        positions = [donation.parameter - len(self._leading) for donation in module.donations]
-        self._donated = [
-            i for i in positions if i not in self._updated_refs and isinstance(leaves[i], jax.Array)
-        ]
-
-    def run(self, leaves: list[Any]) -> Any:
-        leaves += self._closed_refs
-        arrays = [read(leaf) for read, leaf in zip(self._readers, leaves, strict=True)]
-        result = self._program(*self._leading, *arrays)
-        outputs = (result if type(result) is tuple else (result,))[self._token_count :]
-        values = [write(output) for write, output in zip(self._writers, outputs, strict=True)]
-        for position in self._donated:
-            leaves[position].delete()
-        for position in reversed(self._updated_refs):
-            private.overwrite(leaves[position], values.pop())
-        return self._unflatten(values)
-
-
 def _as_jax(leaf: Any) -> Any:
     """A function written for tracing expects JAX arrays, even where its caller gave NumPy's."""
     is_number = isinstance(leaf, np.ndarray | np.generic | int | float | complex)
     return jax.numpy.asarray(_in_native_order(leaf)) if is_number and np.asarray(leaf).itemsize else leaf
+
+
+def _has_swapped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    for leaf in _flatten((args, kwargs))[0]:  # noqa: SIM110  # Quicker than `any`.
+        if type(leaf) is np.ndarray and not leaf.dtype.isnative:
+            return True
+    return False
 
 
 def _in_native_order(leaf: Any) -> Any:
@@ -166,23 +167,26 @@ def _in_native_order(leaf: Any) -> Any:
     return leaf.astype(leaf.dtype.newbyteorder()) if is_swapped else leaf
 
 
-def _closed_over(lowering: private.Lowering) -> tuple[Array, ...]:
-    return tuple(private.reader(constant)(constant) for constant in lowering.constants)
-
-
-def _embed(module: Module, first: int, values: Sequence[Literal | Weight]) -> None:
-    """Turn the parameters from number `first` on into constants or weights, and renumber the rest."""
-    if not values:
-        return
+def _embed_constants(module: Module, first: int, values: list[Array]) -> None:
+    """Turn the parameters from number `first` on into constants, and renumber those that follow."""
     entry, builder = module.entry, Builder(module.entry)
     for offset, old in enumerate(entry.parameters[first:]):
         builder.metadata = old.metadata
         if offset < len(values):
-            op = ops.WEIGHT if isinstance(values[offset], Weight) else ops.CONSTANT
-            new = builder.emit(op, attrs=values[offset], shape=old.shape)
+            new = builder.emit(ops.CONSTANT, attrs=Literal(frozen(values[offset])), shape=old.shape)
         else:
             new = builder.parameter(first + offset - len(values), old.shape)
         new.name = old.name
         entry.replace_uses(old, new)
         entry.remove(old)
     module.donations = tuple(Donation(n - len(values), result) for n, result in module.donations)
+
+
+def _once_ready(result: Value) -> Value:
+    """XLA may leave a failure in the results, to be raised when they are read."""
+    if not private.is_transforming():
+        jax.block_until_ready(result)
+    return result
+
+
+private.intercept_compiling(_OPTION, lambda number, *request: _functions[number]._compile(*request))

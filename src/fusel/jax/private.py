@@ -1,39 +1,39 @@
 """Every use of JAX's private modules, so that a new version of JAX is checked against this one file."""
 
+import ctypes
 import functools
-import itertools
-import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, config, core, dtypes, tree_util, xla_bridge
-from jax._src.array import ArrayImpl
+from jax._src import compiler, config, core, distributed, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_rules
 from jax._src.lib import _jax, xla_client
-from jax.sharding import Mesh, NamedSharding
 from jaxlib.mlir.dialects import stablehlo
 
-from fusel.errors import ArgumentError, UnsupportedError
+from fusel.errors import ArgumentError
 from fusel.hlo.dtype import Array
-from fusel.jax.constants import Detached, detach_constants, sending
 from fusel.jax.platform import PLATFORM
+from fusel.runtime.imports import capsule_address
 
-Reader = Callable[[Any], Array]
-Writer = Callable[[Array], Any]
+Function = Callable[..., Any]
 
-_parse_arguments = _jax.jax_jit.parse_arguments
-_device_put = _jax.batched_device_put
-_KeyArray = import_module(
-    "jax._src.prng" if find_spec("jax._src.prng") else "jax._src.random.prng"
-).PRNGKeyArray
+
+def _wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Patch a function. `wrapper` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+    setattr(
+        owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    )
+
+
+# `fusel.jit`.
 
 
 def is_transforming() -> bool:
@@ -51,156 +51,66 @@ def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
 
 
-def flatten_call(
-    args: tuple[Any, ...], kwargs: dict[str, Any], positions: tuple[int, ...], names: tuple[str, ...]
-) -> tuple[Hashable, list[Any]]:
-    """All that decides which program a call runs, and the call's arrays. Typed keys appear as their data."""
-    structure, leaves = _parse_arguments(
-        args, tuple(kwargs.values()), tuple(kwargs), positions, names, tree_util.dispatch_registry
+def dispatcher(jitted: Any, on_miss: Function) -> tuple[Function, Function]:
+    """JAX's native dispatcher for `jitted`, with another slow path, and the original slow path.
+
+    A slow path takes a call's arguments, and returns its result, what the dispatcher may keep, and False.
+    """
+    kind: Any = type(jitted)
+    state, twin = jitted.__getstate__(), kind.__new__(kind)
+    twin.__setstate__(state | {"cache_miss": on_miss})
+    vars(twin).update(vars(jitted))
+    return twin, state["cache_miss"]
+
+
+def with_own_constants(kept: Any, lower: Callable[[], Any]) -> Any:
+    """What the dispatcher keeps, but with copies of closed-over NumPy arrays, which JAX may only view."""
+    if kept is None or not kept.const_args:
+        return kept
+    pairs = zip(lower()._lowering.const_args, kept.const_args, strict=True)
+    own = [jax.device_put(np.array(x), x.sharding) if _is_view(x, origin) else x for origin, x in pairs]
+    return kept._replace(const_args=own)
+
+
+def _is_view(array: Any, origin: Any) -> bool:
+    return (
+        not isinstance(origin, jax.Array) and array.unsafe_buffer_pointer() == np.asarray(origin).ctypes.data
     )
-    types = [x.aval if type(x) is ArrayImpl and not x._committed else _describe(x) for x in leaves]
-    return (structure, config.trace_context(), *types), leaves
 
 
-def _describe(leaf: Any) -> object:
-    kind = type(leaf)
-    if kind is np.ndarray:
-        return leaf.shape, leaf.dtype
-    if kind is ArrayImpl:
-        return leaf.aval, leaf.sharding
-    try:
-        return kind, jax.typeof(leaf)
-    except TypeError:
-        return kind  # Tracing will refuse it, and name the argument.
+def lowered_constants(lowered: Any) -> tuple[int, list[Array]]:
+    """How many tokens lead the parameters, and the values of the closed-over arrays that follow them."""
+    lowering = lowered._lowering
+    is_key = functools.partial(jax.dtypes.issubdtype, b=jax.dtypes.prng_key)
+    values = [jax.random.key_data(x) if is_key(x.dtype) else x for x in lowering.const_args]
+    arrays = [np.asarray(x, jax.typeof(x).dtype) for x in values]
+    return len(lowering.compile_args["ordered_effects"]), arrays
 
 
-def reader(leaf: Any) -> Reader:
-    """The function that gives a NumPy array for any value that is described as `leaf` is."""
-    if type(leaf) is ArrayImpl:
-        return _read_array
-    if isinstance(leaf, core.Ref):
-        return lambda ref: reader(ref._refs._buf)(ref._refs._buf)
-    if isinstance(leaf, _KeyArray):
-        return lambda key: _read_array(key._base_array)
-    aval = jax.typeof(leaf)
-    if aval.dtype == dtypes.float0:
-        return lambda _: np.zeros(aval.shape, np.bool_)
-    dtype = aval.dtype
-    return lambda value: np.asarray(value, dtype)
+def intercept_compiling(option: str, compile_module: Function) -> None:
+    """Programs with this compiler option go to `compile_module`, past JAX's persistent cache.
 
-
-def _read_array(array: Any) -> Array:
-    """A view of the array's own memory, except for types narrower than a byte, which JAX packs."""
-    host: Array | None = array._npy_value
-    if host is not None and not array.is_deleted():
-        return host
-    if array.aval.dtype.isbuiltin == 1:
-        return np.asarray(array)
-    # The buffer protocol has no name for the types of ml_dtypes, and finding that out is slow.
-    return np.asarray(array._single_device_array_to_np_array_did_copy()[0])
-
-
-def writer(aval: Any, sharding: Any, is_committed: bool) -> Writer:
-    """The function that makes a JAX value of type `aval` around a NumPy array that nobody else holds."""
-    if aval.dtype == dtypes.float0:
-        return lambda _: np.zeros(aval.shape, dtypes.float0)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        write_data = writer(core.physical_aval(aval), sharding, is_committed)
-        return lambda host: _KeyArray(aval.dtype._impl, write_data(host))
-    if isinstance(sharding, NamedSharding):
-        sharding = NamedSharding(sharding.mesh, aval.sharding.spec)
-    devices = list(sharding.device_set)
-
-    def write(host: Array) -> Any:
-        host.setflags(write=False)
-        array = _device_put(aval, sharding, (host,), devices, is_committed)
-        array._npy_value = host  # JAX's own cache of the host value, which makes feeding it back free.
-        return array
-
-    return write
-
-
-def overwrite(ref: Any, value: Any) -> None:
-    ref._refs._buf._replace_with(value)
-
-
-def _left_whole(primitive: Any, operation: Any) -> tuple[Any, Any]:
-    def rule(context: Any, x: Any, **parameters: Any) -> Any:
-        if np.issubdtype(context.avals_in[0].dtype, np.complexfloating):
-            return [operation(x)]
-        return mlir._lowerings[primitive].rule(context, x, **parameters)
-
-    return primitive, rule
-
-
-# On complex numbers, JAX expands these into formulas that overflow where the result fits.
-_OWN_FUNCTIONS: Any = (
-    _left_whole(jax.lax.sin_p, stablehlo.sine),
-    _left_whole(jax.lax.cos_p, stablehlo.cosine),
-    _left_whole(jax.lax.logistic_p, stablehlo.logistic),
-    # For a CPU, JAX would multiply every row by every group.
-    (lax_rules.ragged_dot_general_p, partial(lax_rules._ragged_dot_general_lower, platform="cpu")),
-)
-
-
-def lower_for_fusel(traced: Any) -> Any:
-    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=_OWN_FUNCTIONS))
-
-
-@dataclass(frozen=True)
-class Lowering:
-    """A traced function as StableHLO text, and how its parameters and results stand to Python's values.
-
-    The parameters are tokens, constants, the call's arrays and closed-over refs, in that order. The results
-    are tokens, the function's results and the new values of refs.
+    It takes the option's value, the backend, the module, its devices, the other options and the callbacks.
     """
 
-    text: str
-    detached: Detached
-    token_count: int
-    constants: Sequence[Any]
-    closed_refs: Sequence[Any]
-    writers: Sequence[Writer]  # For the results after the tokens.
-    updated_refs: Sequence[int]  # For each of the last results, a position among the arrays and closed refs.
-    result_tree: Any
-    callbacks: Sequence[Callable[..., Sequence[Array]]]
+    def divert(
+        original: Function, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any, *rest: Any
+    ) -> Any:
+        others = dict(options.env_option_overrides)
+        if option not in others:
+            return original(backend, module, devices, options, callbacks, *rest)
+        value = others.pop(option)
+        options.env_option_overrides = list(others.items())
+        return compile_module(value, backend, module, rest[0], options, callbacks)
+
+    _wrap(compiler, "compile_or_get_cached", divert)
 
 
-def unpack(lowered: Any) -> Lowering:
-    lowering = lowered._lowering
-    facts = lowering.compile_args
-    if facts["backend"].platform not in ("cpu", PLATFORM):
-        raise UnsupportedError(
-            f"fusel.jit runs on the CPU, but this call is placed on {facts['backend'].platform}; "
-            "set JAX_PLATFORMS=cpu, or call it under jax.default_device(jax.devices('cpu')[0])"
-        )
-    if facts["num_devices"] != 1:
-        raise UnsupportedError(f"fusel.jit runs on one device, but this call spans {facts['num_devices']}")
-    mutation, constants = facts["mut"], lowering.const_args
-    sharding = _result_sharding(lowering)
-    module, detached = detach_constants(lowered.compiler_ir("stablehlo"))  # Its HLO would turn x + 0 into x.
-    return Lowering(
-        text=module.operation.get_asm(enable_debug_info=True),
-        detached=detached,
-        token_count=len(facts["ordered_effects"]),
-        constants=constants,
-        closed_refs=mutation.in_mut if mutation else (),
-        writers=[writer(aval, sharding, facts["committed"]) for aval in facts["global_out_avals"]],
-        updated_refs=[i - len(constants) for i in mutation.out_mut if i is not None] if mutation else (),
-        result_tree=lowered.out_tree,
-        callbacks=facts["host_callbacks"],
-    )
+def register_cpu_handler(name: str, capsule: object) -> None:
+    _jax.register_custom_call_target(name, capsule, "Host", 1)
 
 
-def _result_sharding(lowering: Any) -> Any:
-    """On one device, all that a sharding tells is the device, and the mesh if the call has one."""
-    facts = lowering.compile_args
-    shardings = (*facts["in_shardings"], *facts["out_shardings"], *facts["intermediate_shardings"])
-    meshes = (facts["context_mesh"], *(getattr(sharding, "mesh", None) for sharding in shardings))
-    for mesh in meshes:
-        if isinstance(mesh, Mesh) and not mesh.empty:
-            return NamedSharding(mesh, jax.P())
-    return jax.device_put(np.False_, lowering._device_list[0]).sharding
+# Artifacts.
 
 
 @dataclass(frozen=True)
@@ -256,107 +166,206 @@ def refine_shapes(module: Any) -> Any:
         raise ArgumentError(f"the program cannot take arguments of these shapes: {reason}") from None
 
 
-_CALLBACKS_OPTION = "fusel_callbacks"
-_waiting_callbacks: dict[int, Sequence[Any]] = {}  # By ticket, while their program is being compiled.
-_tickets = itertools.count()
-_ONLY_ON_PLUGIN_OPTION = "fusel_only"
+def parse_module(program: Any) -> Any:
+    """From text or bytecode. A module is returned as it is."""
+    if isinstance(program, bytes) and program.startswith(b"ML\xefR"):
+        return read_bytecode(program)
+    return (
+        mlir.ir.Module.parse(program, mlir.make_ir_context()) if isinstance(program, str | bytes) else program
+    )
 
 
-class PlacedElsewhere(Exception):
-    """A call that would have run on another backend than the plugin."""
+def tile_assignment(sharding: str) -> list[Array]:
+    """The devices of a sharding in HLO's syntax, as `Tiling` takes them, if it cuts an array."""
+    parsed = xla_client.HloSharding.from_string(sharding)
+    if not parsed.is_tiled() or parsed.subgroup_types():
+        return []
+    dims = parsed.tile_assignment_dimensions()
+    counts = dims[:-1] if parsed.replicate_on_last_tile_dim() else dims
+    return [np.reshape(parsed.tile_assignment_devices(), (*counts, 1, -1))]
 
 
-def jit_on_plugin(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """`jax.jit`, but a call that XLA would have to compile raises `PlacedElsewhere`."""
-    return jax.jit(function, compiler_options={_ONLY_ON_PLUGIN_OPTION: True}, **options)
-
-
-def platform_of(lowered: Any) -> str:
-    return str(lowered._lowering.compile_args["backend"].platform)
-
-
-def register_backend(api: object) -> None:
-    """Add a PJRT plugin for which JAX lowers programs exactly as it does for the CPU."""
-    xla_bridge.register_plugin(PLATFORM, c_api=api)
-    xla_bridge._backend_factories[PLATFORM].experimental = False
-    lower, compile_and_load = mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load
-
-    # JAX and its libraries choose linear algebra, callbacks and donation by the name of the platform.
-    @functools.wraps(lower)
-    def lower_as_cpu(*args: Any, platforms: Sequence[str], backend: Any, **kwargs: Any) -> Any:
-        if PLATFORM in platforms:
-            platforms, backend = ["cpu" if name == PLATFORM else name for name in platforms], None
-            if not (given := kwargs["lowering_parameters"]).override_lowering_rules:
-                kwargs["lowering_parameters"] = replace(given, override_lowering_rules=_OWN_FUNCTIONS)
-        return lower(*args, platforms=platforms, backend=backend, **kwargs)
-
-    # PJRT has no way to pass a Python callable, so the compile options carry a ticket for them.
-    @functools.wraps(compile_and_load)
-    def compile_with_ticket(
-        backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Sequence[Any]
-    ) -> Any:
-        if backend.platform != PLATFORM and _ONLY_ON_PLUGIN_OPTION in dict(options.env_option_overrides):
-            raise PlacedElsewhere
-        if backend.platform != PLATFORM or not host_callbacks:
-            return compile_and_load(backend, module, executable_devices, options, host_callbacks)
-        _waiting_callbacks[ticket := next(_tickets)] = host_callbacks
-        options.env_option_overrides += [(_CALLBACKS_OPTION, ticket)]
-        try:
-            return compile_and_load(backend, module, executable_devices, options, ())
-        finally:
-            del _waiting_callbacks[ticket]
-
-    @functools.wraps(compile_and_load)
-    def compile_without_constants(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        with sending(module) if backend.platform == PLATFORM else nullcontext(module) as sent:
-            return compile_with_ticket(backend, sent, *args, **kwargs)
-
-    mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load = lower_as_cpu, compile_without_constants
-    # An export is then for the CPU too, and must say so to be called, here or in another process.
-    export = import_module("jax._src.export._export")
-    export_platform = export.default_export_platform
-    vars(export).update(default_export_platform=lambda: export_platform().replace(PLATFORM, "cpu"))
-
-
-def callbacks_for(compile_options: bytes) -> Sequence[Any]:
-    if _CALLBACKS_OPTION.encode() not in compile_options:
-        return ()
-    options = dict(xla_client.CompileOptions.ParseFromString(compile_options).env_option_overrides)
-    return _waiting_callbacks[options[_CALLBACKS_OPTION]]
+# The backend.
 
 
 def stablehlo_version() -> list[int]:
     return [int(number) for number in stablehlo.get_current_version().split(".")]
 
 
-@dataclass(frozen=True)
-class SentProgram:
-    """What JAX asks a plugin to compile."""
-
-    name: str
-    text: str  # With no source lines, so that editing a script leaves its programs in the cache.
-    donated: list[int]  # Numbers of parameters.
-    closed_over: list[int]  # The same, for constants that JAX passes as arguments.
-    device_count: int
+def started_backend(name: str) -> Any:
+    """None if no backend has started yet."""
+    return xla_bridge.get_backend(name) if xla_bridge.backends_are_initialized() else None
 
 
-def decode_program(bytecode: bytes) -> SentProgram:
-    module = read_bytecode(bytecode)
-    attributes = module.operation.attributes
-    main: Any = mlir.ir.SymbolTable(module.operation)["main"]
-    with module.context:
-        parameters = list(main.arg_attrs)
-    counts = [
-        attributes[key].value for key in ("mhlo.num_replicas", "mhlo.num_partitions") if key in attributes
-    ]
-    return SentProgram(
-        name=attributes["sym_name"].value if "sym_name" in attributes else "main",
-        text=module.operation.get_asm(),
-        donated=[
-            number
-            for number, marks in enumerate(parameters)
-            if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
-        ],
-        closed_over=[number for number, marks in enumerate(parameters) if "jax.const" in marks],
-        device_count=math.prod(counts),
-    )
+def start_client(name: str, api: object, client_address: int) -> Any:
+    if not _jax.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_with_c_api(name, api)
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name, {"client": client_address}, None)
+
+
+def is_ours(client: Any) -> bool:
+    return PLATFORM in client.platform_version
+
+
+def share_between_processes(key: str, value: int) -> tuple[int, list[int]]:
+    """This process's number, and every process's value, through `jax.distributed`'s coordinator."""
+    state = distributed.global_state
+    if state.client is None or state.num_processes == 1:
+        return 0, [value]
+    state.client.key_value_set(f"{key}/{state.process_id}", str(value), allow_overwrite=True)
+    patience = 60_000 * xla_bridge.cpu_get_global_topology_timeout_minutes.value
+    told = [state.client.blocking_key_value_get(f"{key}/{n}", patience) for n in range(state.num_processes)]
+    return state.process_id, list(map(int, told))
+
+
+@functools.cache
+def patch_clients(compile_and_load: Function, deserialize: Function, describe: Function) -> None:
+    """PJRT passes no Python callables, and jaxlib expands special functions before a plugin sees them.
+
+    So the plugin's programs are taken before they enter jaxlib. Each function gets the original first.
+    """
+
+    def only_ours(wrapper: Function) -> Function:
+        return lambda original, client, *args, **kwargs: (
+            wrapper(original, client, *args, **kwargs)
+            if is_ours(client)
+            else original(client, *args, **kwargs)
+        )
+
+    _wrap(_jax.Client, "compile_and_load", only_ours(compile_and_load))
+    _wrap(_jax.Client, "deserialize_executable", only_ours(deserialize))
+    _wrap(_jax.LoadedExecutable, "get_hlo_text", describe)
+    _wrap(import_module("jax._src.dlpack"), "_to_dlpack", _export_alias)
+
+
+def _export_alias(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
+    """jaxlib's capsule would point to a freed buffer once its array was deleted. Nobody deletes this one."""
+    [device] = array.devices()
+    if not is_ours(device.client):
+        return original(array, *args, **kwargs)
+    if device.platform == PLATFORM:  # jaxlib exports only from its own platforms. That views our memory.
+        [device] = jax.local_devices(backend="cpu")[:1]
+        return original(jax.device_put(np.asarray(array), device), *args, **kwargs | {"src_device": device})
+    alias = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+    return original(alias, *args, **kwargs)
+
+
+def default_options() -> Any:
+    return xla_client.CompileOptions()
+
+
+def device_list(devices: Sequence[Any]) -> Any:
+    return xla_client.DeviceList(tuple(devices))
+
+
+@functools.cache
+def patch_exports(protect: Callable[[Any], Any]) -> None:
+    """`protect` gives the module that is serialised for an export."""
+    export = import_module("jax._src.export._export")
+    _wrap(export, "_module_to_bytecode", lambda original, module: original(protect(module)))
+
+
+@functools.cache
+def export_as_for_cpu() -> None:
+    """An export from the platform `fusel` is lowered for the CPU, and must say so to be called anywhere."""
+    export = import_module("jax._src.export._export")
+    _wrap(export, "default_export_platform", lambda original: original().replace(PLATFORM, "cpu"))
+
+
+def _left_whole(primitive: Any, operation: Any) -> tuple[Any, Any]:
+    def rule(context: Any, x: Any, **parameters: Any) -> Any:
+        if np.issubdtype(context.avals_in[0].dtype, np.complexfloating):
+            return [operation(x)]
+        return mlir._lowerings[primitive].rule(context, x, **parameters)
+
+    return primitive, rule
+
+
+# On complex numbers, JAX expands these into formulas that overflow where the result fits.
+_OWN_FUNCTIONS: Any = (
+    _left_whole(jax.lax.sin_p, stablehlo.sine),
+    _left_whole(jax.lax.cos_p, stablehlo.cosine),
+    _left_whole(jax.lax.logistic_p, stablehlo.logistic),
+    # For a CPU, JAX would multiply every row by every group.
+    (lax_rules.ragged_dot_general_p, functools.partial(lax_rules._ragged_dot_general_lower, platform="cpu")),
+)
+_is_for_fusel = ContextVar("is_for_fusel", default=False)
+
+
+@contextmanager
+def lowering_for_fusel() -> Iterator[None]:
+    """On whichever backend the call is placed."""
+    patch_lowering()
+    token = _is_for_fusel.set(True)
+    try:
+        yield
+    finally:
+        _is_for_fusel.reset(token)
+
+
+@functools.cache
+def patch_lowering() -> None:
+    """JAX and its libraries choose linear algebra, callbacks and donation by the name of the platform."""
+
+    def lower(original: Function, *args: Any, platforms: Sequence[str], backend: Any, **kwargs: Any) -> Any:
+        given = kwargs["lowering_parameters"]
+        is_for_fusel = _is_for_fusel.get() or (isinstance(backend, _jax.Client) and is_ours(backend))
+        if is_for_fusel and not given.override_lowering_rules:
+            kwargs["lowering_parameters"] = replace(given, override_lowering_rules=_OWN_FUNCTIONS)
+        if PLATFORM in platforms:
+            platforms, backend = ["cpu" if name == PLATFORM else name for name in platforms], None
+        return original(*args, platforms=platforms, backend=backend, **kwargs)
+
+    _wrap(mlir, "lower_jaxpr_to_module", lower)
+
+
+is_tracing = jax.profiler.TraceAnnotation.is_enabled
+
+
+def traced(name: str, facts: Mapping[str, str], function: Function, *args: Any) -> Any:
+    with jax.profiler.TraceAnnotation(name, **facts):
+        return function(*args)
+
+
+# The FFI.
+
+_targets: dict[str, Any] = {}
+_types: list[Mapping[str, Any]] = []
+
+
+@functools.cache
+def watch_ffi_registrations() -> None:
+    """jaxlib lists its handlers, but without the one that instantiates, and without the deleters of types."""
+
+    def add_target(name: str, handler: Any, platform: str, api_version: int = 0, traits: Any = 0) -> None:
+        _jax.register_custom_call_target(name, handler, platform, api_version, traits)
+        _targets[name] = handler if api_version == 0 or isinstance(handler, dict) else {"execute": handler}
+
+    def add_type(name: str, description: Any) -> None:
+        _jax.register_custom_type(name, description)
+        _types.append(description)
+
+    xla_client.register_custom_call_handler("cpu", add_target)
+    xla_client.register_custom_type_handler("cpu", add_type)
+    host = xla_client.xla_platform_names.get("cpu", "cpu")  # If the stock client came first, these are its.
+    xla_client._custom_callback_handler[host], xla_client._custom_type_id_handler[host] = add_target, add_type
+
+
+def ffi_target(name: str) -> dict[str, int] | int | None:
+    """The address of the handler for each stage, or that of an untyped function."""
+    found = _targets.get(name) or xla_client.custom_call_targets("Host").get(name)
+    if isinstance(found, dict):
+        return {stage: capsule_address(capsule) for stage, capsule in found.items()}
+    return None if found is None else capsule_address(found)
+
+
+def type_deleter(type_id: int) -> int:
+    """The address of the function that frees a handler's state, or 0."""
+    for each in _types:
+        if (
+            "type_info" in each
+            and ctypes.c_int64.from_address(capsule_address(each["type_id"])).value == type_id
+        ):
+            return (ctypes.c_int64 * 3).from_address(capsule_address(each["type_info"]))[2]
+    return 0

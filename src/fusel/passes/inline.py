@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from fusel.hlo import limits, ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Computation, Instruction, Metadata, Module
+from fusel.hlo.nesting import one_level_deeper
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import newest, replace
 
@@ -47,6 +48,7 @@ def _inline_into(computation: Computation) -> bool:
     return bool(calls)
 
 
+@one_level_deeper
 def inline(
     b: Builder,
     computation: Computation,

@@ -18,6 +18,8 @@ from fusel.analysis.trip_count import noted_trip_count
 from fusel.hlo import ops
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Instruction
+from fusel.hlo.nesting import one_level_deeper
+from fusel.hlo.ops.custom_calls import overwritten_operands
 from fusel.hlo.shape import Shape
 from fusel.planning.catalog import CatalogEntry
 from fusel.planning.order import SMALL_BYTES, Schedule
@@ -167,6 +169,7 @@ class _Planner:
         }
         self.last_reader |= dict.fromkeys(schedule.results)
 
+    @one_level_deeper
     def plan(self, targets: Sequence[Storage] | None) -> Plan:
         """With `targets`, the results end up there."""
         for x in self.schedule.order:
@@ -209,7 +212,9 @@ class _Planner:
         schedule = self.schedule
         reads, made, kernel = schedule.aliases.read_by(x), schedule.aliases[x], schedule.kernels.get(x)
         operands = [self.storage[value] for value in reads]
-        slots = kernel.overwritten() if kernel else range(len(reads))
+        slots = dict(enumerate(kernel.overwritten() if kernel else range(len(reads))))
+        if x.op is ops.CUSTOM_CALL and not kernel:
+            slots = overwritten_operands(x)
         for result in made:
             source = schedule.takes_over.get(result) if result.instruction is x else None
             if source is None:
@@ -219,7 +224,7 @@ class _Planner:
                 slot = slots[result.number]
                 others = (n for n, storage in enumerate(operands) if storage is operands[slot] and n != slot)
                 is_last_use &= all(
-                    kernel and n not in slots and kernel.may_share(n, result.number) for n in others
+                    kernel and n not in slots.values() and kernel.may_share(n, result.number) for n in others
                 )
             if is_last_use and self.storage[source] in self.donors:
                 self._adopt(source, operands)

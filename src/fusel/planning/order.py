@@ -8,6 +8,8 @@ from fusel.analysis.aliasing import Aliases, Value, is_view
 from fusel.analysis.trip_count import noted_trip_count
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Donation, Instruction, post_order
+from fusel.hlo.nesting import one_level_deeper
+from fusel.hlo.ops.custom_calls import overwritten_operands
 from fusel.planning.catalog import CatalogEntry, KernelCatalog
 
 SMALL_BYTES = 512  # Arrays up to this size are as cheap to copy as to share, and may live in registers.
@@ -17,6 +19,7 @@ _USUAL_TRIPS, _MOST_REPEATS = 100, 10_000
 class Schedule:
     """One computation in order, with the schedules of those that it runs."""
 
+    @one_level_deeper
     def __init__(
         self,
         computation: Computation,
@@ -44,6 +47,9 @@ class Schedule:
                 self.kernels[x] = entry
                 for result, operand in zip(aliases[x], entry.overwritten(), strict=False):
                     self.takes_over[result] = aliases[x.operands[operand]][0]
+            elif x.op is ops.CUSTOM_CALL:
+                for number, operand in overwritten_operands(x).items():
+                    self.takes_over[aliases[x][number]] = aliases.read_by(x)[operand]
         self.order = self._order(instructions, is_loop_body)
 
     def origin(self, value: Value) -> Value:

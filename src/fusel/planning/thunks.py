@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusel.analysis.packing import Interval, pack_intervals, peak_bytes
-from fusel.errors import VerifyError
 from fusel.hlo import ops
 from fusel.hlo.attributes import Literal
 from fusel.hlo.module import Computation, Instruction, post_order
-from fusel.hlo.ops.custom_calls import read_config
+from fusel.hlo.nesting import one_level_deeper
+from fusel.hlo.ops.custom_calls import callback_index
 from fusel.native.abi import ALIGNMENT
 from fusel.planning.buffers import Assignment, Copy, Fork, Plan, Run, Step, Storage
 from fusel.planning.order import SMALL_BYTES
@@ -109,6 +109,7 @@ class _Emitter:
     def _slices(self, storages: Sequence[Storage]) -> tuple[BufferSlice, ...]:
         return tuple(map(self._slice, storages))
 
+    @one_level_deeper
     def _sequence(self, plan: Plan, around: dict[Instruction, Thunk] | None = None) -> SequentialThunk:
         """A branch is given the thunks of the instructions `around` it, and adds its own to them."""
         thunks: dict[Thunk, None] = {}
@@ -157,11 +158,8 @@ class _Emitter:
         if x.op is ops.CONDITIONAL:
             return ConditionalThunk(operands[0], tuple(map(self._sequence, run.callees)))
         if x.op is ops.CUSTOM_CALL:
-            index = read_config(x.attrs).get("index")
-            if not isinstance(index, int):
-                raise VerifyError(f"the host callback {x.name} has no index in its backend_config")
             shapes = tuple(leaf for operand in x.operands for leaf in operand.shape.leaves)
-            self.host_calls.append(HostCall(index, shapes, x.shape.leaves))
+            self.host_calls.append(HostCall(callback_index(x), shapes, x.shape.leaves))
             return HostCallThunk(len(self.host_calls) - 1, operands, results)
         assert x.shape.byte_size == 0, f"{x} has no kernel"
         return None

@@ -7,7 +7,7 @@ Any number of threads may call at once, also after a fork.
 import ctypes
 import signal
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -20,7 +20,7 @@ from fusel.native.backend import Library
 from fusel.runtime.image import Image, Interface
 from fusel.runtime.imports import Callback, HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
-from fusel.runtime.lowlevel.shim import Binding
+from fusel.runtime.lowlevel.shim import SHIM_AT, Binding
 from fusel.runtime.memory import DeviceMemory
 from fusel.runtime.resources import choose_threads, memory_bytes, refuse_allocation
 
@@ -33,7 +33,7 @@ class Executable:
 
     `call_donating` is for front ends that know who can see an array. It writes each of the interface's
     aliases over its argument if that is writeable, which promises that the array is aligned as results are,
-    and is nobody else's.
+    and is nobody else's. `call_at` trusts two lists of addresses, in which aliases may coincide.
     """
 
     def __init__(self, image: Image, threads: int | None = None, callbacks: Sequence[Callback] = ()) -> None:
@@ -41,13 +41,14 @@ class Executable:
         self.threads = choose_threads(threads)
         self.call: Callable[..., Any]
         self.call_donating: Callable[..., Any]
+        self._binding: Binding | None = None
         interface = image.interface
         needed = interface.result.byte_size + interface.arena_bytes + self.threads * interface.local_bytes
         if needed > memory_bytes():
             self.call = self.call_donating = partial(_refuse, interface, needed)
             return
         library = Library(image.object_code, [ENTRY_NAME])
-        binding = Binding(
+        self._binding = binding = Binding(
             entry=library.address(ENTRY_NAME),
             threads=self.threads,
             lapack=lapack_table(interface.lapack_routines),
@@ -58,6 +59,14 @@ class Executable:
         self.call = self.call_donating = native_runtime().make_builtin(interface, binding)
         if interface.aliases:
             self.call_donating = native_runtime().make_builtin(interface, binding, is_donating=True)
+
+    @cached_property
+    def call_at(self) -> Callable[[int, int], object] | None:
+        """None for a program that cannot fit in memory."""
+        interface, binding = self.image.interface, self._binding
+        if binding is None:
+            return None
+        return native_runtime().make_builtin(interface, binding, bool(interface.aliases), SHIM_AT)
 
     def __call__(self, *arrays: Any) -> Any:
         return self.call(*arrays)

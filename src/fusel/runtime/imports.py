@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def capsule_address(capsule: object) -> int:
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
 def lapack_table(routines: Sequence[str]) -> Array:
     """The addresses of LAPACK or BLAS routines. SciPy is slow to import, and is not unless there are some."""
     return np.array([_routine_address(name) for name in routines], np.int64)
@@ -29,18 +34,25 @@ def _routine_address(name: str) -> int:
     for library in ("cython_lapack", "cython_blas"):
         capsule = importlib.import_module(f"scipy.linalg.{library}").__pyx_capi__.get(name)
         if capsule is not None:
-            return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+            return capsule_address(capsule)
     raise UnsupportedError(f"this version of SciPy has no LAPACK or BLAS routine {name!r}")
 
 
+class ForeignCallback(ABC):
+    """One that works on the program's own memory, which an ordinary callback never sees."""
+
+    @abstractmethod
+    def __call__(self, addresses: Sequence[int], device: int) -> None: ...
+
+
 class HostCalls:
-    """A program's host calls, bound to Python callables. These never see the program's own memory."""
+    """A program's host calls, bound to Python callables."""
 
     def __init__(self, calls: Sequence[HostCall], callbacks: Sequence[Callback]) -> None:
         self._calls = calls
         self._callbacks = tuple(callbacks)
 
-    def run(self, number: int, addresses: Sequence[int]) -> None:
+    def run(self, number: int, addresses: Sequence[int], device: int = 0) -> None:
         """`addresses` are those of the operands, then those of the results."""
         call = self._calls[number]
         if not 0 <= call.index < len(self._callbacks):
@@ -48,8 +60,11 @@ class HostCalls:
                 f"the program calls host callback {call.index}, and none is bound there; "
                 "a function that has callbacks runs only through fusel.jit or the JAX backend"
             )
+        if isinstance(callback := self._callbacks[call.index], ForeignCallback):
+            callback(addresses, device)
+            return
         operands = [Region(addresses[n], shape).on_host().copy() for n, shape in enumerate(call.operands)]
-        results = _checked(call, self._callbacks[call.index](*operands))
+        results = _checked(call, callback(*operands))
         for position, (shape, result) in enumerate(zip(call.results, results, strict=True), len(operands)):
             if shape.byte_size:
                 Region(addresses[position], shape).on_host()[...] = result

@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import NoReturn
 
-from fusel.errors import ArgumentError, ExecutionError
+from fusel.errors import ArgumentError, OutOfMemoryError
 
 MAX_THREADS = 512
 
@@ -70,7 +70,7 @@ def require_memory(byte_size: int) -> None:
 
 
 def refuse_allocation(byte_size: int) -> NoReturn:
-    raise ExecutionError(
+    raise OutOfMemoryError(
         f"out of memory: cannot allocate {byte_size} bytes ({byte_size / 2**30:,.1f} GiB) "
         f"on a machine that has {memory_bytes() / 2**30:,.1f} GiB"
     )

@@ -59,8 +59,8 @@ class SteppedExecutable:
     def __call__(self, *arguments: Any) -> Any:
         return self._run(arguments, None)
 
-    def profile(self, *arguments: Any) -> Profile:
-        profiler = Profiler()
+    def profile(self, *arguments: Any, profiler: Profiler | None = None) -> Profile:
+        profiler = profiler or Profiler()
         return profiler.finish(self._run(arguments, profiler))
 
     def _run(self, arguments: Sequence[Any], profiler: Profiler | None) -> Any:

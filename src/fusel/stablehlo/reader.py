@@ -16,6 +16,7 @@ from fusel.hlo import limits
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh, parse_mesh
 from fusel.hlo.module import Computation, Donation, Instruction, Metadata, Module
+from fusel.hlo.nesting import one_level_deeper
 from fusel.hlo.text.source import Span, suggestion
 from fusel.hlo.verifier import verify
 from fusel.native.float_mode import standard_mode
@@ -35,6 +36,7 @@ from fusel.stablehlo.syntax.tree import (
 )
 
 RULES = arrays.RULES | chlo.RULES | control.RULES | devices.RULES | dynamic.RULES | reductions.RULES
+SPECIAL_FUNCTIONS = chlo.SPECIAL_FUNCTIONS
 
 _TERMINATORS = ("func.return", "sdy.return", "stablehlo.return")
 _DEVICE_COUNTS = {"mhlo.num_replicas": "replica_count", "mhlo.num_partitions": "num_partitions"}
@@ -118,11 +120,12 @@ class _Translation:
             )
         return array_from_hex(self.program.resources[resource.name], resource.shape, header_bytes=4)
 
+    @one_level_deeper
     def translate(self, site: Site, region: Region) -> list[Instruction]:
         if not region.operations or region.operations[-1].name not in _TERMINATORS:
             raise ParseError("a region must end with a return")
         self._depth += 1
-        limits.check_nesting(self._depth, "calls and regions")
+        limits.check_nesting(self._depth, "calls and regions", limits.MAX_CALL_DEPTH)
         for operation in region.operations[:-1]:
             self.active.append(operation)
             self._apply(site, operation)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
+from fusel.hlo.nesting import one_level_deeper
 from fusel.loops.kernel import Frame, Phase
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
 from fusel.native.builder import Builder
@@ -232,6 +233,7 @@ class _Linker:
         symbol = self.f.unit.shared_function(("copy", byte_size), KERNEL_PARAMETERS, None, write)
         self._launch(Launch(symbol, -(-byte_size // _COPY_TASK_BYTES), True), (copy.destination, copy.source))
 
+    @one_level_deeper
     def _sequence(self, sequence: SequentialThunk) -> None:
         is_hot = self.loop_depth > 0 and len(sequence.thunks) <= _LONGEST_INLINED_BODY
         block_start = self.f.size

@@ -73,7 +73,7 @@ def _map(file: io.BufferedIOBase) -> memoryview | None:
 
 def _read_aligned(file: io.BufferedIOBase, header: bytes) -> memoryview:
     """The whole file, whose header has been read. Constants are used where they land, without a copy."""
-    piped = None if file.seekable() else file.read()
+    piped = None if file.seekable() and not isinstance(file, io.BytesIO) else file.read()
     size = os.fstat(file.fileno()).st_size if piped is None else len(header) + len(piped)
     memory = np.zeros(max(size, len(header)) + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusel.distributed.running.steps import HostStep, HostTransfer, Step
+from fusel.distributed.running.steps import HostCallback, HostStep, HostTransfer, Step
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.arguments import check_arguments, nest
 from fusel.hlo.dtype import Array, DType
@@ -15,7 +15,7 @@ from fusel.hlo.shape import Shape
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
 from fusel.runtime.image import Image
-from fusel.runtime.imports import lapack_table
+from fusel.runtime.imports import Callback, HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.memory import Region
 
@@ -28,7 +28,7 @@ class Code:
     """An image, loaded into this process. Devices that run the same program share one."""
 
     def __init__(self, image: Image) -> None:
-        self.interface = image.interface
+        self.image, self.interface = image, image.interface
         self._library = Library(image.object_code, [ENTRY_NAME])
         self.entry = _ENTRY(self._library.address(ENTRY_NAME))
         self.lapack = lapack_table(image.interface.lapack_routines)
@@ -48,8 +48,14 @@ class Host:
 
     provide: Callable[[int, int | None], Any] | None = None
     accept: Callable[[int, int | None, Any], object] | None = None
+    callbacks: Sequence[Callback] = ()
+    is_donating: bool = False  # Whether a writeable argument is given up, as for `Executable.call_donating`.
 
     def answer(self, device: int, step: HostStep, buffers: Buffers) -> None:
+        if isinstance(step, HostCallback) and self.callbacks:
+            if step.only_on in (None, device):
+                HostCalls([step.call], self.callbacks).run(0, buffers, device)
+            return
         if not isinstance(step, HostTransfer):
             raise UnsupportedError(
                 f"{step.name} calls a Python function, which the program's text does not hold"
@@ -82,12 +88,17 @@ class Call:
     """The memory and the context of one run on one device."""
 
     def __init__(
-        self, device: Device, arguments: Sequence[Array], cancel: int, hook: int, state: int = 0
+        self, device: Device, arguments: Sequence[Array], host: Host, cancel: int, hook: int, state: int = 0
     ) -> None:
         """The addresses are those of the cancel flag, the host-call hook and what is private to that."""
         runtime, interface = native_runtime(), device.code.interface
         self.device = device
-        self.outputs = [runtime.empty(leaf) for leaf in interface.result.leaves]
+        aliases = interface.aliases if host.is_donating else ()
+        donors = {output: arguments[donor] for donor, output in aliases if arguments[donor].flags.writeable}
+        self.outputs = [
+            donors[n] if n in donors else runtime.empty(leaf)
+            for n, leaf in enumerate(interface.result.leaves)
+        ]
         self._inputs = [*arguments, *interface.constants]
         scratch_bytes = interface.arena_bytes + device.threads * interface.local_bytes
         self._scratch = runtime.empty(Shape(DType.U8, (scratch_bytes,)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusel.errors import ExecutionError, UnsupportedError
+from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Shape
 
@@ -22,7 +22,8 @@ Request = tuple[Any, int]  # MPI's, and the peer that it needs.
 class Job:
     """The ranks that were started together with this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Sequence[int] = ()) -> None:
+        """With `ranks`, only those take part, and they are numbered in that order."""
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
@@ -35,9 +36,17 @@ class Job:
                 "'multiple', which is mpi4py's default"
             )
         self.mpi: Any = MPI
-        self.rank: int = MPI.COMM_WORLD.Get_rank()
-        self.size: int = MPI.COMM_WORLD.Get_size()
-        self.data, self.control = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        members: Any = MPI.COMM_WORLD
+        if ranks:
+            if max(ranks) >= members.Get_size():
+                raise ArgumentError(
+                    f"the program spans process {max(ranks)}, but the MPI job's size is "
+                    f"{members.Get_size()}; start the processes with mpiexec"
+                )
+            members = members.Create_group(members.Get_group().Incl(ranks))
+        self.rank: int = members.Get_rank()
+        self.size: int = members.Get_size()
+        self.data, self.control = members.Dup(), members.Dup()
         host = self.control.Split_type(MPI.COMM_TYPE_SHARED)
         self.ranks_on_host: int = host.Get_size()
         host.Free()
@@ -108,8 +117,8 @@ class Job:
 
 
 @cache
-def current_job() -> Job:
-    return Job()
+def current_job(ranks: tuple[int, ...] = ()) -> Job:
+    return Job(ranks)
 
 
 def texts(told: Array) -> list[str]:

@@ -102,7 +102,7 @@ class Rank:
         self._timeout = _timeout_seconds()
         self._cancel = np.zeros(1, np.int32)
         self._hook = HOOK(self._answer)
-        self._call = Call(device, arguments, self._cancel.ctypes.data, hook_address(self._hook))
+        self._call = Call(device, arguments, host, self._cancel.ctypes.data, hook_address(self._hook))
         self._rounds = _Rounds(job)
         self._mailboxes: dict[int, Array] = {}
         self._outbox: Array | None = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusel.hlo.shape import AnyShape
+from fusel.runtime.thunks import HostCall
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,12 @@ class HostTransfer(HostStep):
     is_incoming: bool
 
 
+@dataclass(frozen=True)
 class HostCallback(HostStep):
     """A call of a Python function, which a module's text does not hold."""
+
+    call: HostCall
+    only_on: int | None  # The one device that makes it, unless all do.
 
 
 def describe_wait(step: Step, peer: int) -> str:

@@ -65,7 +65,7 @@ class _Crew:
     def run(self, arguments: Sequence[Sequence[Array]], host: Host) -> list[list[Array]]:
         wiring = self._wiring
         calls = [
-            Call(device, leaves, wiring.cancel, step_hook(), state)
+            Call(device, leaves, host, wiring.cancel, step_hook(), state)
             for device, leaves, state in zip(self._devices, arguments, wiring.states, strict=True)
         ]
         running, done = set(range(len(calls))), threading.Event()

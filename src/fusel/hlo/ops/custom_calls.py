@@ -23,7 +23,9 @@ Config = dict[str, int | float | bool | str]
 Call = Instruction[CustomCall]
 
 GROUP_STEP_TARGET = "fusel.group_step"  # What communication is lowered to; the group's runtime answers it.
+FOREIGN_TARGET = "fusel.foreign_call"  # What a front end makes of a call of somebody else's native code.
 HOST_CALLBACK_TARGETS = (
+    FOREIGN_TARGET,
     "xla_ffi_python_cpu_callback",
     "xla_ffi_partitioned_python_cpu_callback",
     GROUP_STEP_TARGET,
@@ -56,6 +58,30 @@ PIVOT_TARGETS = ("cu_lu_pivots_to_permutation", "hip_lu_pivots_to_permutation")
 def is_host_callback(instruction: Instruction) -> bool:
     attrs = instruction.attrs
     return isinstance(attrs, CustomCall) and attrs.custom_call_target in HOST_CALLBACK_TARGETS
+
+
+def callback_index(call: Call) -> int:
+    index = read_config(call.attrs).get("index")
+    if not isinstance(index, int):
+        raise VerifyError(f"the host callback {call.name} has no index in its backend_config")
+    return index
+
+
+def overwritten_operands(call: Call) -> dict[int, int]:
+    """For each result that a foreign call makes in place, its operand. The config says `result0 = 2`."""
+    config = read_config(call.attrs) if call.attrs.custom_call_target == FOREIGN_TARGET else {}
+    given = [leaf for operand in call.operands for leaf in operand.shape.leaves]
+    found = {}
+    for number, shape in enumerate(call.shape.leaves):
+        if (operand := config.get(f"result{number}")) is not None:
+            if not isinstance(operand, int) or given[operand : operand + 1] != [shape] or operand < 0:
+                raise VerifyError(f"{call.name} cannot make result {number} in place of operand {operand}")
+            found[number] = operand
+    return found
+
+
+def is_known_target(target: str) -> bool:
+    return target in _REFERENCES or target in HOST_CALLBACK_TARGETS or target.startswith("lapack_")
 
 
 def is_lapack_call(instruction: Instruction) -> bool:

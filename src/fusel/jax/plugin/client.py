@@ -1,176 +1,220 @@
-"""Loads the generated PJRT functions, gives JAX their table, and answers the few calls that need Python."""
+"""Starts the backend, and answers the PJRT calls that need Python.
+
+A program is compiled on its caller's thread, from the module as JAX lowered it. jaxlib is then given only an
+outline of it, with a ticket for which the plugin's own `Compile` hands out the program.
+"""
 
 import ctypes
-import threading
-import traceback
+import io
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
-import numpy as np
-
-from fusel.compiler.store.cache import cached_object
-from fusel.errors import ArgumentError, FuselError, UnsupportedError
-from fusel.hlo.limits import MAX_RANK
+from fusel.errors import ArgumentError, UnsupportedError
 from fusel.jax import private
-from fusel.jax.platform import PLATFORM
-from fusel.jax.plugin import protocol
-from fusel.jax.plugin.crossing import CONNECT
-from fusel.jax.plugin.executables import Device, load_executable
-from fusel.jax.plugin.functions import UNIMPLEMENTED, compile_functions
-from fusel.jax.plugin.handles import ATTRIBUTE, CLIENT, LAYOUT, PROCESS, PYTHON_FUNCTIONS, Handle, int64s
-from fusel.jax.plugin.protocol import ANSWER, ELEMENT_TYPES, MEMORY_KIND, SUBJECT, ErrorCode
-from fusel.native.backend import Library
-from fusel.native.target import host_target
-from fusel.release import VERSION
-from fusel.runtime.lowlevel.foreign import WORD_BYTES, NumPyFunction, immortal, numpy_address
-from fusel.runtime.lowlevel.library import native_runtime
+from fusel.jax.mlir import custom_call_text, keep_special_functions
+from fusel.jax.plugin.devices import Client, process_of
+from fusel.jax.plugin.executables import LoadedExecutable
+from fusel.jax.plugin.handles import owner_of
+from fusel.jax.plugin.library import plugin_library
+from fusel.jax.plugin.protocol import ANSWER, SUBJECT
+from fusel.jax.programs import Compiled, deserialize
+from fusel.jax.source import Source
+from fusel.jax.words import words_at
+from fusel.runtime.lowlevel.foreign import WORD_BYTES, immortal
 
-_CAPSULE_NAME = b"pjrt_c_api"
-_CREATED_CLIENT = 8
-_PROGRAM, _OPTIONS, _OPTIONS_SIZE, _EXECUTABLE = 3, 4, 5, 6
-_CODE, _CODE_SIZE, _FORMAT, _FORMAT_SIZE = 2, 3, 4, 5
+Redeem = Callable[[bytes], Compiled]  # From the bytes that jaxlib passes on.
 
+_TICKET = re.compile(rb"fusel_ticket_([0-9]{16})")
+_TICKET_BYTES = len("fusel_ticket_") + 16
+_PROGRAM, _COMPILED = 3, 6
+_CODE, _CODE_SIZE, _FORMAT = 2, 3, 4
+_SERIALIZED, _SERIALIZED_SIZE, _DESERIALIZED = 3, 4, 5
 
-def register() -> None:
-    client = immortal(_Client())  # JAX frees arrays and programs until the process is gone.
-    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(client.api, immortal(_CAPSULE_NAME), None)
-    private.register_backend(capsule)
+_tickets = itertools.count()
+_waiting: dict[int, Redeem] = {}
+_by_fingerprint: weakref.WeakValueDictionary[bytes, Compiled] = weakref.WeakValueDictionary()
 
 
-class _Client:
-    def __init__(self) -> None:
-        target = host_target()
-        code = cached_object("PJRT functions", target, lambda: compile_functions(target))
-        self._library = Library(code, [*protocol.FUNCTIONS, UNIMPLEMENTED, CONNECT])
-        self._tables: list[ctypes.Array[ctypes.c_int64]] = []
-        self.api = self._link_tables()
+def start(name: str) -> Any:
+    """A client of JAX's, for the platform with this name."""
+    client = immortal(Client(name))  # Its buffers may outlive JAX's.
+    private.patch_clients(_compile_and_load, _deserialize_and_load, _describe)
+    private.patch_exports(keep_special_functions)
+    return private.start_client(name, _api(), client.address)
 
-        nothing = self._library.address("Layout_Destroy")
-        self._layouts = [
-            Handle(LAYOUT).fill(Layout_Serialize=(_row_major(rank), 0, nothing))
-            for rank in range(MAX_RANK + 1)
-        ]
-        self._handle = _describe_client(nothing)
-        self._device = Device(self._handle.address, [layout.address for layout in self._layouts], nothing)
-        # Unless it is told, JAX sends an old version of StableHLO, in which new operations cannot be written.
-        self._attribute = Handle(ATTRIBUTE).fill(
-            size=(ATTRIBUTE.word_count - 1) * WORD_BYTES,
-            name=b"stablehlo_current_version",
-            type=protocol.INT64_LIST_ATTRIBUTE,
-            value=private.stablehlo_version(),
-        )
-        self._process = self._describe_process()
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address(CONNECT))(self._process.address)
 
-    def _link_tables(self) -> int:
-        """The address of the core table, which leads a list of the extensions' tables."""
-        following = 0
-        for kind, table in protocol.EXTENSIONS.items():
-            following = self._new_table([kind, following], table)
-        major, minor = protocol.VERSION
-        return self._new_table([following, 3 * WORD_BYTES, 0, major | minor << 32], protocol.CORE)
-
-    def _new_table(self, header: list[int], table: protocol.FunctionTable) -> int:
-        functions = [self._library.address(UNIMPLEMENTED)] * table.length
-        for name, place in table.places.items():
-            functions[place] = self._library.address(name)
-        self._tables.append(int64s([(1 + len(header) + table.length) * WORD_BYTES, *header, *functions]))
-        return ctypes.addressof(self._tables[-1])
-
-    def _describe_process(self) -> Handle:
-        handlers = {
-            "Plugin_Attributes": self._list_attributes,
-            "Client_Create": self._create,
-            "Client_LookupDevice": self._find_device,
-            "Client_Compile": self._compile,
+@cache
+def _api() -> object:
+    return plugin_library().api(
+        {
+            "Client_LookupDevice": _find_device,
+            "Client_LookupAddressableDevice": _find_local_device,
+            "Client_Compile": _compile,
+            "Executable_DeserializeAndLoad": _deserialize,
+            "Executable_GetCostAnalysis": _list_costs,
+            "Executable_OptimizedProgram": _show_program,
+            "Executable_Serialize": _serialize,
         }
-        process = Handle(PROCESS)
-        return process.fill(
-            client=self._handle.address,
-            layouts=int64s(self._device.layouts),
-            dtypes=[id(dtype.numpy) if dtype else 0 for dtype in ELEMENT_TYPES],
-            item_sizes=int64s([dtype.byte_size if dtype else 0 for dtype in ELEMENT_TYPES]),
-            array_type=id(np.ndarray),
-            exception_type=id(Exception),
-            main_thread=threading.main_thread().ident or 0,
-            new_array=native_runtime().new_array_address,
-            new_view=numpy_address(NumPyFunction.NEW_FROM_DESCR),
-            copy_array=numpy_address(NumPyFunction.COPY_INTO),
-            explain=process.reference(_explain),
-            handlers=int64s([process.reference(handlers[name]) for name in PYTHON_FUNCTIONS]),
-        )
-
-    def _list_attributes(self, address: int) -> None:
-        arguments = _words(address)
-        arguments[SUBJECT] = self._attribute.address + ATTRIBUTE["size"] * WORD_BYTES
-        arguments[ANSWER] = 1
-
-    def _create(self, address: int) -> None:
-        _words(address)[_CREATED_CLIENT] = self._handle.address
-
-    def _find_device(self, address: int) -> None:
-        arguments = _words(address)
-        if number := ctypes.c_int32(arguments[ANSWER]).value:
-            raise ArgumentError(f"there is no device {number}; fusel's JAX backend has one")
-        arguments[ANSWER + 1] = self._device.address
-
-    def _compile(self, address: int) -> None:
-        arguments = _words(address)
-        program = _words(arguments[_PROGRAM])
-        if (form := ctypes.string_at(program[_FORMAT], program[_FORMAT_SIZE])) != b"mlir":
-            raise UnsupportedError(f"fusel's JAX backend takes StableHLO, not the format {form!r}")
-        callbacks = private.callbacks_for(ctypes.string_at(arguments[_OPTIONS], arguments[_OPTIONS_SIZE]))
-        bytecode = ctypes.string_at(program[_CODE], program[_CODE_SIZE])
-        handle = load_executable(bytecode, callbacks, self._device)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))  # JAX's, until it destroys the executable.
-        arguments[_EXECUTABLE] = handle.address
-
-
-def _describe_client(no_deleter: int) -> Handle:
-    handle = Handle(CLIENT)
-    itself, name = [handle.address], PLATFORM.encode()
-    return handle.fill(
-        Client_PlatformName=name,
-        Client_PlatformVersion=f"{PLATFORM} {VERSION}".encode(),
-        Client_ProcessIndex=0,
-        Client_Devices=itself,
-        Client_AddressableDevices=itself,
-        Client_AddressableMemories=itself,
-        Device_GetDescription=handle.address,
-        Device_GetAttributes=([], 0, no_deleter),
-        Device_IsAddressable=True,
-        Device_LocalHardwareId=0,
-        Device_AddressableMemories=itself,
-        Device_DefaultMemory=handle.address,
-        DeviceDescription_Id=0,
-        DeviceDescription_ProcessIndex=0,
-        DeviceDescription_Attributes=(0, 0),
-        DeviceDescription_Kind=name,
-        DeviceDescription_DebugString=name + b":0",
-        DeviceDescription_ToString=name.title() + b"Device(id=0)",
-        Memory_Id=0,
-        Memory_Kind=MEMORY_KIND,
-        Memory_Kind_Id=0,
-        Memory_DebugString=name + b" memory",
-        Memory_ToString=name + b" memory",
-        Memory_AddressableByDevices=itself,
-        Event_IsReady=True,
     )
 
 
-def _words(address: int) -> Any:
-    return ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+# In place of methods of jaxlib's.
 
 
-def _row_major(rank: int) -> bytes:
-    return f"{{{','.join(map(str, reversed(range(rank))))}}}".encode()
+@contextmanager
+def _ticket(redeem: Redeem) -> Iterator[str]:
+    _waiting[number := next(_tickets)] = redeem
+    try:
+        yield f"fusel_ticket_{number:016}"
+    finally:
+        del _waiting[number]
 
 
-def _explain(error: BaseException) -> bytes:
-    """Our own errors need no traceback. A callback's does, and Equinox looks in it for the error's type."""
-    if isinstance(error, FuselError):
-        codes = {UnsupportedError: ErrorCode.UNIMPLEMENTED, ArgumentError: ErrorCode.INVALID_ARGUMENT}
-        code, message = codes.get(type(error), ErrorCode.INTERNAL), f"fusel: {error}"
-    else:
-        code, message = ErrorCode.INTERNAL, "".join(traceback.format_exception(error)).rstrip()
-    return bytes([code]) + message.encode(errors="replace")
+def _processes(client: Any, devices: Sequence[int]) -> list[int]:
+    owners = list(map(process_of, devices))
+    return [] if set(owners) == {client.process_index()} else owners
+
+
+def _compile_and_load(
+    original: Callable[..., Any],
+    client: Any,
+    computation: Any,
+    executable_devices: Any,
+    compile_options: Any = None,
+    host_callbacks: Sequence[Any] = (),
+    device: str = "cpu",
+) -> Any:
+    module, devices = private.parse_module(computation), list(executable_devices)
+    outcome: list[Compiled | Exception] = []
+    source = None
+    try:
+        source = Source(module, host_callbacks, [each.id for each in devices])
+        outcome.append(Compiled(source, device, _processes(client, source.devices)))
+    except Exception as error:  # It crosses PJRT, to arrive as JAX's own error with its status.
+        outcome.append(error)
+
+    def redeem(_: bytes) -> Compiled:
+        if isinstance(made := outcome.pop(), Exception):
+            raise made
+        return made
+
+    with _ticket(redeem) as ticket:
+        if source and isinstance(outcome[0], Compiled):
+            results = [(f"%r{number}", port.type) for number, port in enumerate(source.results)]
+            declared = [port.declaration() for port in source.parameters]
+            outline = source.stub(declared, custom_call_text(ticket, "has_side_effect = true", [], results))
+            del devices[source.partitions :]
+        else:
+            call = custom_call_text(ticket, "has_side_effect = true", [], [])
+            outline = private.parse_module(f"func.func @main() {{ {call}\nreturn }}")
+        return original(
+            client, outline, private.device_list(devices), compile_options or private.default_options()
+        )
+
+
+def _deserialize_and_load(
+    original: Callable[..., Any],
+    client: Any,
+    serialized: bytes,
+    executable_devices: Any,
+    compile_options: Any = None,
+    host_callbacks: Sequence[Any] = (),
+) -> Any:
+    ids = [device.id for device in executable_devices]
+    with _ticket(lambda data: deserialize(data, host_callbacks, ids, _processes(client, ids))) as ticket:
+        return original(
+            client, serialized + ticket.encode(), private.device_list(executable_devices), compile_options
+        )
+
+
+def _describe(original: Callable[..., Any], executable: Any) -> Any:
+    """XLA cannot hold fusel's optimised HLO, so its text goes round it."""
+    compiled = _by_fingerprint.get(executable.fingerprint or b"")
+    return str(compiled.compilation().optimized) if compiled else original(executable)
+
+
+# PJRT's functions.
+
+
+def _answer(address: int, word: int, *values: int) -> None:
+    """Write no further than the caller's structure goes."""
+    data = b"".join(value.to_bytes(WORD_BYTES, "little") for value in values)
+    ctypes.memmove(
+        address + word * WORD_BYTES, data, max(0, min(len(data), words_at(address)[0] - word * WORD_BYTES))
+    )
+
+
+def _subject(address: int) -> Any:
+    return owner_of(words_at(address)[SUBJECT])
+
+
+def _asked_number(address: int) -> int:
+    return ctypes.c_int32(words_at(address)[ANSWER]).value
+
+
+def _find_device(address: int) -> None:
+    _answer(address, ANSWER + 1, _subject(address).find_device(_asked_number(address)))
+
+
+def _find_local_device(address: int) -> None:
+    client, number = _subject(address), _asked_number(address)
+    if number not in range(len(client.local_ids)):
+        raise ArgumentError(f"this process has no device {number}")
+    _answer(address, ANSWER + 1, client.find_device(client.local_ids[number]))
+
+
+def _hand_out(address: int, word: int, compiled: Compiled) -> None:
+    handle = LoadedExecutable(compiled, _subject(address))
+    _by_fingerprint[compiled.fingerprint] = compiled
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))  # JAX's, until it destroys the executable.
+    _answer(address, word, handle.address)
+
+
+def _redeem(ticket: bytes, data: bytes) -> Compiled:
+    found = _TICKET.search(ticket)
+    if found is None or int(found[1]) not in _waiting:
+        raise UnsupportedError(
+            "a program reaches this backend through compile_and_load or deserialize_executable"
+        )
+    return _waiting[int(found[1])](data)
+
+
+def _compile(address: int) -> None:
+    program = words_at(words_at(address)[_PROGRAM])
+    outline = ctypes.string_at(program[_CODE], program[_CODE_SIZE])
+    _hand_out(address, _COMPILED, _redeem(outline, outline))
+
+
+def _deserialize(address: int) -> None:
+    arguments = words_at(address)
+    data = (ctypes.c_char * arguments[_SERIALIZED_SIZE]).from_address(arguments[_SERIALIZED])
+    _hand_out(
+        address,
+        _DESERIALIZED,
+        _redeem(bytes(memoryview(data)[-_TICKET_BYTES:]), bytes(memoryview(data)[:-_TICKET_BYTES])),
+    )
+
+
+def _list_costs(address: int) -> None:
+    _answer(address, ANSWER, *_subject(address).costs)
+
+
+def _serialize(address: int) -> None:
+    data = _subject(address).compiled.serialize()
+    # jaxlib passes the second of these to the deleter when it has its copy.
+    start = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+    _answer(address, ANSWER, start, len(data), id(immortal(data)), plugin_library().releaser)
+
+
+def _show_program(address: int) -> None:
+    """JAX's own module. jaxlib asks twice, for the size and for the bytes."""
+    handle, program = _subject(address), words_at(address)[_PROGRAM]
+    handle.compiled.source.module.operation.write_bytecode(file := io.BytesIO())
+    if destination := words_at(program)[_CODE]:
+        ctypes.memmove(destination, file.getvalue(), min(file.tell(), words_at(program)[_CODE_SIZE]))
+    _answer(program, _CODE_SIZE, file.tell(), *handle.flatten(b"mlir"))

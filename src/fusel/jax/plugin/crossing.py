@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusel.jax.plugin.handles import PROCESS, PYTHON_FUNCTIONS, Error
-from fusel.jax.plugin.protocol import ANSWER, SUBJECT, ErrorCode
+from fusel.jax.plugin.protocol import ANSWER, SUBJECT
+from fusel.jax.status import Code
 from fusel.native.builder import Builder
 from fusel.native.types import BOOL, POINTER, S32, S64, U8
 from fusel.native.unit import Unit
@@ -26,10 +27,34 @@ _PROCESS = "process"
 _ORPHANS = "orphans"  # A linked list of the references that JAX's own threads have given up.
 
 
-def define(unit: Unit, name: str) -> tuple[Builder, Record]:
+class Arguments(Record):
+    """The caller says how large they are, and nothing is written past that."""
+
+    def __setitem__(self, word: Value | int, value: Value | int) -> None:
+        f = self.f
+        for fits in f.branches(self[0] >= (word + 1) * WORD_BYTES):
+            if fits:
+                super().__setitem__(word, value)
+            else:
+                whole = Record(f, f.stack(WORD_BYTES))
+                whole[0] = value
+                self.copy_in(word, whole.base, 1)
+
+    def copy_in(self, word: Value | int, source: Value, word_count: int) -> None:
+        room = self.f.maximum(self[0] - word * WORD_BYTES, 0)
+        for fits in self.f.branches(room >= word_count * WORD_BYTES):
+            self.f.copy(self.address(word), source, word_count * WORD_BYTES if fits else room)
+
+
+def define(unit: Unit, name: str) -> tuple[Builder, Arguments]:
     """A PJRT function and its arguments."""
     f = unit.define(name, [POINTER], POINTER, is_exported=True)
-    return f, Record(f, f.parameters[0])
+    return f, Arguments(f, f.parameters[0])
+
+
+def ready_event(f: Builder) -> Value:
+    """All work is done when its call returns, so one event serves, and nothing looks inside it."""
+    return f.symbol(f.unit.data(bytes(WORD_BYTES)))
 
 
 def process_word(f: Builder, entry: str) -> Record:
@@ -41,7 +66,7 @@ def process_pointer(f: Builder, entry: str) -> Value:
     return process_word(f, entry).pointer(0)
 
 
-def new_error(f: Builder, code: ErrorCode, message: str) -> Value:
+def new_error(f: Builder, code: Code, message: str) -> Value:
     text = message.encode()
     arguments = f.constant(S64, int(code)), f.symbol(f.unit.data(text)), f.constant(S64, len(text))
     return f.call(_NEW_ERROR, POINTER, *arguments)
@@ -56,14 +81,14 @@ def holding_gil(f: Builder) -> Iterator[None]:
 
 
 @contextmanager
-def define_with_gil(unit: Unit, name: str) -> Iterator[tuple[Builder, Record]]:
+def define_with_gil(unit: Unit, name: str) -> Iterator[tuple[Builder, Arguments]]:
     """A PJRT function whose body holds the GIL, and may return anywhere."""
     body = unit.define(f"{name}.body", [POINTER], POINTER)
-    yield body, Record(body, body.parameters[0])
+    yield body, Arguments(body, body.parameters[0])
     body.ret(0)
     f, arguments = define(unit, name)
     with f.when(f.call("Py_IsInitialized", S32).eq(0), is_rare=True):
-        f.ret(new_error(f, ErrorCode.CANCELLED, "Python is shutting down"))
+        f.ret(new_error(f, Code.CANCELLED, "Python is shutting down"))
     with holding_gil(f):
         error = f.call(body.name, POINTER, arguments.base)
     f.ret(error)
@@ -83,7 +108,7 @@ def write_crossing(unit: Unit) -> None:
     _write_defer_interrupt(unit)
     _write_take_error(unit.define(TAKE_ERROR, [], POINTER))
 
-    _write_release(unit.define(RELEASE, [POINTER]))
+    _write_release(unit.define(RELEASE, [POINTER], is_exported=True))
     for number, name in enumerate(PYTHON_FUNCTIONS):
         with define_with_gil(unit, name) as (f, arguments):
             handler = process_word(f, "handlers").follow(0).pointer(number)
@@ -117,7 +142,7 @@ def _write_release(f: Builder) -> None:
 def _write_errors(unit: Unit) -> None:
     f = unit.define(_NEW_ERROR, [S64, POINTER, S64], POINTER)
     code, message, length = f.parameters
-    error = Record(f, f.call("PyMem_RawMalloc", POINTER, length + Error.MESSAGE * WORD_BYTES))
+    error = Record(f, f.call("PyMem_RawMalloc", POINTER, length + Error.MESSAGE * WORD_BYTES + 1))
     error[Error.NO_METHODS], error[Error.CODE], error[Error.LENGTH] = 0, code, length
     f.copy(error.address(Error.MESSAGE), message, length)
     f.ret(error.base)
@@ -166,7 +191,7 @@ def _write_take_error(f: Builder) -> None:
     # Explaining is Python code too. If it is interrupted or fails, that is the exception to report.
     with f.loop(0, 3):
         with f.when(f.call(DEFER_INTERRUPT, BOOL)):
-            f.ret(new_error(f, ErrorCode.CANCELLED, "interrupted"))
+            f.ret(new_error(f, Code.CANCELLED, "interrupted"))
         exception = f.call(_TAKE_EXCEPTION, POINTER)
         explanation = f.call("PyObject_CallOneArg", POINTER, process_pointer(f, "explain"), exception)
         drop(f, exception)
@@ -179,4 +204,4 @@ def _write_take_error(f: Builder) -> None:
             drop(f, explanation)
             f.ret(error)
     f.call("PyErr_Print", None)
-    f.ret(new_error(f, ErrorCode.INTERNAL, "fusel failed with the exception printed above"))
+    f.ret(new_error(f, Code.INTERNAL, "fusel failed with the exception printed above"))

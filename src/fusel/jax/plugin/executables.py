@@ -1,101 +1,129 @@
-"""Turns the StableHLO that JAX sends into a compiled program, and the handle that describes it."""
+"""The handle that describes a compiled program to JAX."""
 
 import ctypes
-import hashlib
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 
-from fusel.compiler.fixed_arguments import BoundOnCall
-from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array, DType
+from fusel.hlo.meshes import Tiling
 from fusel.hlo.shape import Shape
-from fusel.jax import private
-from fusel.jax.plugin.handles import EXECUTABLE, Field, Handle, int64s
-from fusel.jax.plugin.protocol import ELEMENT_TYPES, MEMORY_KIND, ONLY_DEVICE_ZERO, REPLICATED
-from fusel.jax.plugin.weights import compile_sent
-from fusel.runtime.executable import Executable
-from fusel.runtime.image import Image
-from fusel.runtime.imports import Callback
+from fusel.jax.plugin.devices import Client
+from fusel.jax.plugin.handles import EXECUTABLE, Handle
+from fusel.jax.plugin.library import plugin_library
+from fusel.jax.plugin.protocol import ELEMENT_TYPES, FLOAT_ATTRIBUTE
+from fusel.jax.programs import Compiled
+from fusel.jax.protobuf import message
+from fusel.jax.source import Port
+from fusel.jax.words import Field, int64s
+from fusel.runtime.thunks import KernelThunk, Thunk
 
-_TOKEN = np.zeros((), DType.TOKEN.numpy)
-
-
-@dataclass(frozen=True)
-class Device:
-    """The addresses that the handles of executables refer to."""
-
-    address: int
-    layouts: Sequence[int]  # By rank.
-    no_deleter: int  # A function that does nothing.
+_TOKEN = np.broadcast_to(np.zeros((), DType.TOKEN.numpy), ())  # Read-only, so never taken for a donation.
+_REPLICATED, _TILED, _UNREDUCED = 0, 3, 6  # Kinds of sharding.
 
 
-def load_executable(bytecode: bytes, callbacks: Sequence[Callback], device: Device) -> Handle:
-    source = private.decode_program(bytecode)
-    if source.device_count != 1:
-        raise UnsupportedError(
-            f"{source.name} is a program for {source.device_count} devices, and fusel's JAX backend has one"
+class LoadedExecutable(Handle):
+    def __init__(self, compiled: Compiled, client: Client) -> None:
+        super().__init__(EXECUTABLE)
+        self.compiled, source = compiled, compiled.source
+        local = {n: number for n, number in enumerate(source.devices) if number in client.local_ids}
+        parameters, results = (
+            [tiling.shard(port.shape) for port, tiling in zip(ports, tilings, strict=True)]
+            for ports, tilings in zip((source.parameters, source.results), source.tilings, strict=True)
+        )
+        assignment = message((1, 1), (2, source.partitions), *((3, message((1, n))) for n in source.devices))
+        self.fill(
+            owner=id(self),
+            call=self.reference(compiled.call),
+            traced_call=self.reference(compiled.traced_call),
+            stand_ins=[id(_TOKEN) if shape.dtype is DType.TOKEN else 0 for shape in parameters],
+            donated=[number for number, port in enumerate(source.parameters) if port.is_donated],
+            placeholders=self.reference(tuple(map(_placeholder, results)) * len(local)),
+            memories=int64s(
+                [client.memories[n, x.memory_kind].address for n in local.values() for x in source.results]
+            ),
+            Executable_Name=source.name.encode(),
+            Executable_Fingerprint=compiled.fingerprint,
+            Executable_NumReplicas=1,
+            Executable_NumPartitions=source.partitions,
+            Executable_NumOutputs=len(results),
+            Executable_OutputElementTypes=(
+                (ctypes.c_int32 * len(results))(*(ELEMENT_TYPES.index(shape.dtype) for shape in results)),
+                len(results),
+            ),
+            Executable_OutputDimensions=(
+                len(results),
+                int64s([size for shape in results for size in shape.dims]),
+                int64s([shape.rank for shape in results]),
+            ),
+            Executable_OutputMemoryKinds=self._texts([port.memory_kind.encode() for port in source.results]),
+            Executable_ParameterMemoryKinds=self._texts([x.memory_kind.encode() for x in source.parameters]),
+            # An empty tuple has a sharding too.
+            Executable_OutputShardings=self._texts(list(map(_sharding, source.tilings[1])) or [b""]),
+            Executable_ParameterShardings=self._texts(list(map(_sharding, source.tilings[0]))),
+            Executable_GetOutputLayouts=_layouts(source.results),
+            Executable_GetParameterLayouts=_layouts(source.parameters),
+            Executable_SizeOfGeneratedCodeInBytes=compiled.code_bytes,
+            Executable_GetCompiledMemoryStats=_memory_stats(compiled, parameters, results),
+            LoadedExecutable_AddressableDevices=[client.find_device(number) for number in local.values()],
+            LoadedExecutable_AddressableDeviceLogicalIds=[partition << 32 for partition in local],
+            LoadedExecutable_GetDeviceAssignment=(assignment, 0, plugin_library().no_deleter),
+            LoadedExecutable_IsDeleted=False,
         )
 
-    program = compile_sent(source, callbacks)
-    image, memory = program.executable.image, program.memory
-    assert isinstance(image, Image) and isinstance(program.executable, Executable | BoundOnCall)
-    parameters = [leaf for shape in image.interface.parameters for leaf in shape.leaves]
-    results = image.interface.result.leaves
-    code_bytes, scratch_bytes = len(image.object_code), memory.arena_bytes + memory.per_thread_bytes
-    sizes = code_bytes, memory.argument_bytes, memory.result_bytes, 0, scratch_bytes
-    handle = Handle(EXECUTABLE)
-    return handle.fill(
-        owner=id(handle),
-        call=handle.reference(program.executable.call_donating),
-        stand_ins=[id(_TOKEN) if shape.dtype is DType.TOKEN else 0 for shape in parameters],
-        donated=source.donated,
-        placeholders=handle.reference(tuple(map(_placeholder, results))),
-        Executable_Name=source.name.encode(),
-        Executable_Fingerprint=hashlib.sha256(source.text.encode()).hexdigest().encode(),
-        Executable_NumReplicas=1,
-        Executable_NumPartitions=1,
-        Executable_NumOutputs=len(results),
-        Executable_OutputElementTypes=(
-            (ctypes.c_int32 * len(results))(*(ELEMENT_TYPES.index(shape.dtype) for shape in results)),
-            len(results),
-        ),
-        Executable_OutputDimensions=(
-            len(results),
-            int64s([size for shape in results for size in shape.dims]),
-            int64s([shape.rank for shape in results]),
-        ),
-        Executable_OutputMemoryKinds=_repeated(MEMORY_KIND, len(results)),
-        Executable_ParameterMemoryKinds=_repeated(MEMORY_KIND, len(parameters)),
-        Executable_OutputShardings=_repeated(REPLICATED, max(1, len(results))),  # An empty tuple has one too.
-        Executable_ParameterShardings=_repeated(REPLICATED, len(parameters)),
-        Executable_GetOutputLayouts=_layouts(results, device),
-        Executable_GetParameterLayouts=_layouts(parameters, device),
-        Executable_SizeOfGeneratedCodeInBytes=code_bytes,
-        # The five sizes on the device, the same five on the host, and the peak.
-        Executable_GetCompiledMemoryStats=(*sizes, *[0] * len(sizes), sum(sizes[1:])),
-        LoadedExecutable_AddressableDevices=[device.address],
-        LoadedExecutable_AddressableDeviceLogicalIds=[0],
-        LoadedExecutable_GetDeviceAssignment=(ONLY_DEVICE_ZERO, 0, device.no_deleter),
-        LoadedExecutable_IsDeleted=False,
-    )
+    def _texts(self, texts: Sequence[bytes]) -> tuple[Field, ...]:
+        """A list of texts: how many, where each is, and how long."""
+        addresses = {text: self.flatten(text)[0] for text in dict.fromkeys(texts)}
+        return len(texts), int64s([addresses[text] for text in texts]), int64s(list(map(len, texts)))
+
+    @cached_property
+    def costs(self) -> tuple[int, int]:
+        """How many named values there are, and where. As in XLA, a loop's body counts once."""
+        kernels, pending = [], list[Thunk]([self.compiled.compilation().thunks.thunks])
+        while pending:
+            kernels += [thunk for thunk in pending if isinstance(thunk, KernelThunk)]
+            pending = [child for thunk in pending for child in thunk.children()]
+        costs = {
+            b"flops": sum(x.flops for x in kernels),
+            b"bytes accessed": sum(x.bytes_moved for x in kernels),
+        }
+        bits = {name: int.from_bytes(struct.pack("<f", value), "little") for name, value in costs.items()}
+        return len(costs), self.place(
+            *(word for name in costs for word in self.sized(name, FLOAT_ATTRIBUTE, bits[name], 1))
+        )
 
 
 def _placeholder(shape: Shape) -> Array:
     return np.ndarray(shape.dims, np.uint8, b"\0", strides=(0,) * shape.rank)
 
 
-def _layouts(shapes: Sequence[Shape], device: Device) -> tuple[Field, ...]:
-    return len(shapes), int64s([device.layouts[shape.rank] for shape in shapes])
+def _layouts(ports: Sequence[Port]) -> tuple[Field, ...]:
+    return len(ports), int64s([plugin_library().layout(port.layout) for port in ports])
 
 
-def _repeated(text: bytes, count: int) -> tuple[Field, ...]:
-    """A list of texts: how many, where each is, and how long."""
-    return count, int64s([ctypes.addressof(_lasting(text))] * count), int64s([len(text)] * count)
+def _sharding(tiling: Tiling) -> bytes:
+    """An `OpSharding`."""
+    if tiling.is_replicated:
+        return b""
+    if tiling.terms == tiling.devices.size:
+        return message((1, _UNREDUCED))
+    others = {
+        kind: n for kind, n in ((_UNREDUCED, tiling.terms), (_REPLICATED, tiling.devices.shape[-1])) if n > 1
+    }
+    last = [(8, kind) for kind in others] if tiling.terms > 1 else [(6, len(others))]
+    dims = [(3, count) for count in (*tiling.counts, *others.values())]
+    return message((1, _TILED), *dims, *((4, int(number)) for number in tiling.devices.flat), *last)
 
 
-@cache
-def _lasting(text: bytes) -> ctypes.Array[ctypes.c_char]:
-    return ctypes.create_string_buffer(text)
+def _memory_stats(
+    compiled: Compiled, parameters: Sequence[Shape], results: Sequence[Shape]
+) -> tuple[int, ...]:
+    """For one device: five sizes, the same five on the host, and five totals."""
+    interface = compiled.interface
+    arguments, outputs = (sum(shape.byte_size for shape in side) for side in (parameters, results))
+    aliased = sum(parameters[number].byte_size for number, _ in interface.aliases)
+    scratch, lasting = interface.arena_bytes + interface.local_bytes, arguments + outputs - aliased
+    sizes, total = (compiled.code_bytes, arguments, outputs, aliased, scratch), lasting + scratch
+    return *sizes, *[0] * len(sizes), total, total, total, lasting, interface.peak_live_bytes

@@ -5,13 +5,11 @@ each of those functions copies a few words into its arguments, with no need for 
 """
 
 import ctypes
-from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate
+from typing import Any, Self
 
-# What fills words. Text takes two, its address and its length, and so does a list; anything else takes one.
-Word = int | ctypes.Array[ctypes.c_int64] | ctypes.Array[ctypes.c_int32] | ctypes.Array[ctypes.c_char]
-Field = Word | bytes | list[int]
+from fusel.jax.words import Field, Pool, words_at
 
 
 class Form:
@@ -30,54 +28,41 @@ class Form:
         return self._starts[entry]
 
 
-class Handle:
+class Handle(Pool):
     """Words in a form. All that they point to lives as long as this object."""
 
     def __init__(self, form: Form) -> None:
+        super().__init__()
         self._form = form
         self._words = (ctypes.c_int64 * form.word_count)()
-        self._targets: list[object] = []
         self.address = ctypes.addressof(self._words)
 
-    def fill(self, **entries: Field | tuple[Field, ...]) -> "Handle":
+    def fill(self, **entries: Field | tuple[Field, ...]) -> Self:
         for entry, fields in entries.items():
             start = self._form[entry]
-            words = self._flatten(fields if isinstance(fields, tuple) else (fields,))
+            words = self.flatten(*fields) if isinstance(fields, tuple) else self.flatten(fields)
             self._words[start : start + self._form.widths[entry]] = [*words]
         return self
 
-    def reference(self, value: object) -> int:
-        """The address of a Python object."""
-        self._targets.append(value)
-        return id(value)
 
-    def _flatten(self, fields: Sequence[Field]) -> list[int]:
-        words: list[int] = []
-        for field in fields:
-            if isinstance(field, int):
-                words.append(field)
-            elif isinstance(field, bytes | list):
-                target = ctypes.create_string_buffer(field) if isinstance(field, bytes) else int64s(field)
-                words += *self._flatten([target]), len(field)
-            else:
-                self._targets.append(field)
-                words.append(ctypes.addressof(field))
-        return words
+OWNER = 1  # The word in which a client or an executable names its `Handle`.
 
 
-def int64s(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * len(values))(*values)
+def owner_of(address: int) -> Any:
+    return ctypes.cast(words_at(address)[OWNER], ctypes.py_object).value
 
 
-# With one device, one memory and synchronous execution, a single handle serves as the client, the device, its
-# description, its memory and the event, which is always ready.
 CLIENT = Form(
+    owner=1,
     Client_PlatformName=2,
     Client_PlatformVersion=2,
     Client_ProcessIndex=1,
     Client_Devices=2,
     Client_AddressableDevices=2,
     Client_AddressableMemories=2,
+)
+# One handle serves as a device and its description.
+DEVICE = Form(
     Device_GetDescription=1,
     Device_GetAttributes=4,
     Device_IsAddressable=1,
@@ -90,25 +75,27 @@ CLIENT = Form(
     DeviceDescription_Kind=2,
     DeviceDescription_DebugString=2,
     DeviceDescription_ToString=2,
+)
+MEMORY = Form(
+    device=1,
     Memory_Id=1,
     Memory_Kind=2,
     Memory_Kind_Id=1,
     Memory_DebugString=2,
     Memory_ToString=2,
     Memory_AddressableByDevices=2,
-    Event_IsReady=1,
 )
-
-LAYOUT = Form(Layout_Serialize=4)
-ATTRIBUTE = Form(size=1, extensions=1, name=2, type=1, value=2)
+LAYOUT = Form(minor_to_major=1, Layout_Serialize=4)
 
 # One handle serves as both the loaded executable and the executable inside it.
 EXECUTABLE = Form(
-    owner=1,  # The `Handle` itself, to which JAX holds a reference for each of the two.
-    call=1,  # From the arguments' arrays to the results'.
+    owner=1,  # JAX holds a reference to it for each of the two.
+    call=1,  # From the arguments' arrays, device after device, to the results'.
+    traced_call=1,  # The same, while JAX's profiler records.
     stand_ins=2,  # For each parameter: null, or the array to pass whatever the argument is.
     donated=2,  # Numbers of parameters.
     placeholders=1,  # A tuple of arrays with the results' shapes, and no memory to speak of.
+    memories=1,  # Of the results, device after device.
     Executable_Name=2,
     Executable_Fingerprint=2,
     Executable_NumReplicas=1,
@@ -123,17 +110,21 @@ EXECUTABLE = Form(
     Executable_GetOutputLayouts=2,
     Executable_GetParameterLayouts=2,
     Executable_SizeOfGeneratedCodeInBytes=1,
-    Executable_GetCompiledMemoryStats=11,
+    Executable_GetCompiledMemoryStats=15,
     LoadedExecutable_AddressableDevices=2,
     LoadedExecutable_AddressableDeviceLogicalIds=2,
     LoadedExecutable_GetDeviceAssignment=4,
     LoadedExecutable_IsDeleted=1,
 )
 
+# What the stock backend's one foreign call runs for `fusel.jit`.
+GUEST = Form(call=1, traced_call=1)
+
 # The generated code is cached, so it holds no addresses. It finds those of this process here.
 PROCESS = Form(
-    client=1,
+    attribute=1,  # The plugin's only one.
     layouts=1,  # The row-major layout of each rank.
+    find_layout=1,  # From a rank and the address of that many axes to the address of their layout.
     dtypes=2,  # By type code: NumPy's type, or null.
     item_sizes=1,  # By type code.
     array_type=1,
@@ -141,17 +132,28 @@ PROCESS = Form(
     main_thread=1,
     new_array=1,  # The runtime's allocator of arrays.
     new_view=1,  # `PyArray_NewFromDescr`
+    set_base=1,  # `PyArray_SetBaseObject`
     copy_array=1,  # `PyArray_CopyInto`
     explain=1,  # From an exception to an error code, as one byte, followed by the message.
+    is_tracing=1,  # Says whether JAX's profiler records.
     handlers=1,  # For each of `PYTHON_FUNCTIONS`, a callable that takes the address of the arguments.
 )
-PYTHON_FUNCTIONS = "Plugin_Attributes", "Client_Create", "Client_LookupDevice", "Client_Compile"
+PYTHON_FUNCTIONS = (
+    "Client_LookupDevice",
+    "Client_LookupAddressableDevice",
+    "Client_Compile",
+    "Executable_DeserializeAndLoad",
+    "Executable_GetCostAnalysis",
+    "Executable_OptimizedProgram",
+    "Executable_Serialize",
+)
 
 
 class Buffer(IntEnum):
     """The words of a buffer, which generated code makes. Its bytes are those of a NumPy array.
 
-    The GIL guards `IS_DELETED` and the array's reference count. No one writes to the array once it is here.
+    The GIL guards `IS_DELETED` and the array's reference count. The array is read-only until a call takes it
+    as a donation. It has the buffer's dimensions, even if a layout puts its bytes in another order.
     """
 
     ARRAY = 0  # A reference of the buffer's own, until it is deleted.
@@ -159,8 +161,10 @@ class Buffer(IntEnum):
     DATA = 2
     BYTE_SIZE = 3
     TYPE = 4
-    RANK = 5
-    DIMS = 6  # `RANK` words, since JAX asks a deleted buffer for its shape too.
+    MEMORY = 5
+    LAYOUT = 6
+    RANK = 7
+    DIMS = 8  # `RANK` words, since JAX asks a deleted buffer for its shape too.
 
 
 class Error(IntEnum):

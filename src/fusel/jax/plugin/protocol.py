@@ -6,7 +6,6 @@ seen here as 8-byte words: a narrower field is padded to one, and the supported 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 
 from fusel.hlo.dtype import DTYPES_BY_TEXT
 
@@ -37,7 +36,7 @@ CORE = _table(
         0: "Error_Destroy Error_Message Error_GetCode Plugin_Initialize Plugin_Attributes Event_Destroy",
         6: "Event_IsReady Event_Error Event_Await Event_OnReady Client_Create Client_Destroy",
         12: "Client_PlatformName Client_ProcessIndex Client_PlatformVersion Client_Devices",
-        16: "Client_AddressableDevices Client_LookupDevice",
+        16: "Client_AddressableDevices Client_LookupDevice Client_LookupAddressableDevice",
         19: "Client_AddressableMemories Client_Compile",
         22: "Client_BufferFromHostBuffer DeviceDescription_Id DeviceDescription_ProcessIndex",
         25: "DeviceDescription_Attributes DeviceDescription_Kind DeviceDescription_DebugString",
@@ -46,9 +45,11 @@ CORE = _table(
         35: "Memory_Id Memory_Kind Memory_DebugString Memory_ToString Memory_AddressableByDevices",
         40: "Executable_Destroy Executable_Name Executable_NumReplicas Executable_NumPartitions",
         44: "Executable_NumOutputs Executable_SizeOfGeneratedCodeInBytes",
-        47: "Executable_OutputMemoryKinds",
+        46: "Executable_GetCostAnalysis Executable_OutputMemoryKinds Executable_OptimizedProgram",
+        49: "Executable_Serialize",
         50: "LoadedExecutable_Destroy LoadedExecutable_GetExecutable LoadedExecutable_AddressableDevices",
         53: "LoadedExecutable_Delete LoadedExecutable_IsDeleted LoadedExecutable_Execute",
+        56: "Executable_DeserializeAndLoad",
         58: "Buffer_Destroy Buffer_ElementType Buffer_Dimensions Buffer_UnpaddedDimensions",
         62: "Buffer_DynamicDimensionIndices",
         64: "Buffer_OnDeviceSizeInBytes Buffer_Device Buffer_Memory Buffer_Delete Buffer_IsDeleted",
@@ -56,7 +57,7 @@ CORE = _table(
         74: "Buffer_IncreaseExternalReferenceCount Buffer_DecreaseExternalReferenceCount",
         76: "Buffer_OpaqueDeviceMemoryDataPointer",
         90: "Executable_OutputElementTypes Executable_OutputDimensions Buffer_CopyToMemory",
-        94: "Executable_Fingerprint",
+        93: "Client_CreateViewOfDeviceBuffer Executable_Fingerprint",
         96: "Executable_GetCompiledMemoryStats Memory_Kind_Id",
         117: "LoadedExecutable_GetDeviceAssignment",
         128: "Device_GetAttributes",
@@ -78,15 +79,8 @@ EXTENSIONS = {
 FUNCTIONS = [name for table in (CORE, *EXTENSIONS.values()) for name in table.places]
 
 
-class ErrorCode(IntEnum):
-    CANCELLED = 1
-    INVALID_ARGUMENT = 3
-    UNIMPLEMENTED = 12
-    INTERNAL = 13
-
-
-INT64_LIST_ATTRIBUTE = 2
-MEMORY_KIND = b"device"
+INT64_LIST_ATTRIBUTE, FLOAT_ATTRIBUTE = 2, 3
+MEMORY_KINDS = "device", "pinned_host", "unpinned_host"
 
 _ELEMENT_TYPES = """
     invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz
@@ -94,7 +88,3 @@ _ELEMENT_TYPES = """
 """
 # By type code; None where fusel has no such type.
 ELEMENT_TYPES = [DTYPES_BY_TEXT.get(name) for name in _ELEMENT_TYPES.split()]
-
-# Serialized protocol buffers.
-ONLY_DEVICE_ZERO = b"\x08\x01\x10\x01\x1a\x03\x0a\x01\x00"  # A device assignment: one replica and partition.
-REPLICATED = b""  # A sharding.

@@ -18,7 +18,7 @@ from fusel.runtime.image import Interface
 from fusel.runtime.lowlevel.foreign import Record, immortal
 from fusel.runtime.lowlevel.heap import NEW_ARRAY, Heap, write_heap
 from fusel.runtime.lowlevel.interrupts import write_interrupts
-from fusel.runtime.lowlevel.shim import SHIM, Binding, MethodDefinition, describe_call, write_shim
+from fusel.runtime.lowlevel.shim import SHIM, SHIM_AT, Binding, MethodDefinition, describe_call, write_shim
 from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK, write_large_stacks
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, TIMED_PARALLEL_FOR, write_thread_pool
 from fusel.runtime.resources import memory_bytes, refuse_allocation, require_memory
@@ -40,11 +40,14 @@ class NativeRuntime:
         write_interrupts(unit)
         write_shim(unit)
         _write_copy_kernel(unit)
-        exports = SHIM, NEW_ARRAY, PARALLEL_FOR, TIMED_PARALLEL_FOR, ON_LARGE_STACK, _COPY_KERNEL
+        exports = SHIM, SHIM_AT, NEW_ARRAY, PARALLEL_FOR, TIMED_PARALLEL_FOR, ON_LARGE_STACK, _COPY_KERNEL
         self._library = Library(emit(unit.text(), unit.target), exports, unit.imports)
-        self._method = MethodDefinition(
-            b"program", self._library.address(SHIM), MethodDefinition.FASTCALL_WITH_KEYWORDS
-        )
+        self._methods = {
+            shim: MethodDefinition(
+                b"program", self._library.address(shim), MethodDefinition.FASTCALL_WITH_KEYWORDS
+            )
+            for shim in (SHIM, SHIM_AT)
+        }
         self._new_builtin = ctypes.PYFUNCTYPE(_OBJECT, _POINTER, _OBJECT, _POINTER)(
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )
@@ -59,11 +62,13 @@ class NativeRuntime:
         self.timed_parallel_for = launch(self._library.address(TIMED_PARALLEL_FOR))
 
     def make_builtin(
-        self, interface: Interface, binding: Binding, is_donating: bool = False
+        self, interface: Interface, binding: Binding, is_donating: bool = False, shim: str = SHIM
     ) -> Callable[..., Any]:
         """A function that runs the program; it keeps alive all that it needs."""
         description = describe_call(interface, binding, is_donating)
-        builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), description, None)
+        builtin: Callable[..., Any] = self._new_builtin(
+            ctypes.addressof(self._methods[shim]), description, None
+        )
         return builtin
 
     def empty(self, shape: Shape) -> Array:

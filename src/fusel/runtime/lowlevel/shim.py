@@ -45,6 +45,8 @@ from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK
 from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR
 
 SHIM = "fusel_shim"  # A METH_FASTCALL | METH_KEYWORDS function; `describe_call` gives its `self`.
+# The same for a caller that has the memory: it takes the addresses of the lists of inputs and of outputs.
+SHIM_AT = "fusel_shim_at"
 _HOST_CALL = "fusel_host_call"
 _ARE_PLAIN = "fusel_are_plain"
 _MAKE_RESULT = "fusel_make_result"
@@ -158,6 +160,7 @@ def write_shim(unit: Unit) -> None:
     _write_host_call(unit.define(_HOST_CALL, [POINTER, S32, POINTER], S32))
     _write_run(unit.define(_RUN, [POINTER, POINTER, POINTER, POINTER], BOOL))
     _write_shim(unit.define(SHIM, [POINTER, POINTER, S64, POINTER], POINTER, is_exported=True))
+    _write_shim_at(unit.define(SHIM_AT, [POINTER, POINTER, S64, POINTER], POINTER, is_exported=True))
 
 
 def _write_shim(f: Builder) -> None:
@@ -193,6 +196,22 @@ def _write_shim(f: Builder) -> None:
         f.call(RELEASE, None, scratch)
     drop(f, converted.get())
     f.ret(result.get())
+
+
+def _write_shim_at(f: Builder) -> None:
+    table, given = tuple_items(f, f.parameters[0]).follow(0).follow(NdArray.DATA), Record(f, f.parameters[1])
+    arguments, outputs = (f.call("PyLong_AsVoidPtr", POINTER, given.pointer(n)) for n in range(2))
+    scratch_bytes, input_count = table[_Table.SCRATCH_BYTES], table[_Table.INPUT_COUNT]
+    constant_bytes = table[_Table.CONSTANT_COUNT] * WORD_BYTES
+    scratch = f.call(ALLOCATE, POINTER, scratch_bytes + input_count * WORD_BYTES + constant_bytes)
+    return_if(f, scratch.eq(0), scratch)
+    inputs = Record(f, f.address(scratch, scratch_bytes))
+    f.copy(inputs.base, arguments, input_count * WORD_BYTES)
+    f.copy(inputs.address(input_count), table.pointer(_Table.CONSTANTS), constant_bytes)
+    has_run = f.call(_RUN, BOOL, table.base, inputs.base, outputs, scratch)
+    f.call(RELEASE, None, scratch)
+    return_if(f, ~has_run, null(f))
+    f.ret(f.call("PyTuple_New", POINTER, f.constant(S64, 0)))
 
 
 def _write_are_plain(f: Builder) -> None:

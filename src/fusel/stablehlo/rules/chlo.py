@@ -29,6 +29,13 @@ _OPCODES = {
         ops.TAN,
     )
 }
+# With the number of operands. A composite of one of these is read as the function, not as its decomposition.
+SPECIAL_FUNCTIONS = {
+    **{
+        f"chlo.{name}": 1 for name in ("atan", "bessel_i1e", "digamma", "erf_inv", "erfc", "lgamma", "square")
+    },
+    **{f"chlo.{name}": 2 for name in ("next_after", "polygamma", "zeta")},
+}
 _BROADCASTING = """add and atan2 complex divide maximum minimum multiply or power remainder shift_left
     shift_right_arithmetic shift_right_logical subtract xor"""
 

@@ -1,13 +1,17 @@
 """Calls, loops and branches. What a region captures becomes part of its computation's tuple parameter."""
 
+import re
+from functools import partial
+
 from fusel.errors import ParseError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import meshes, ops
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction
-from fusel.hlo.shape import Shape, TupleShape
+from fusel.hlo.ops.custom_calls import FOREIGN_TARGET, is_host_callback
+from fusel.hlo.shape import Dims, Shape, TupleShape
 from fusel.stablehlo.rules import chlo
-from fusel.stablehlo.site import Results, Rule, Site
+from fusel.stablehlo.site import Fields, Results, Rule, Site
 from fusel.stablehlo.syntax.literals import array_from_bytes
 from fusel.stablehlo.syntax.tree import Opaque, Region, Value
 
@@ -18,8 +22,10 @@ def _call(s: Site, *operands: Instruction) -> Results:
 
 def _composite(s: Site, *operands: Instruction) -> Results:
     attributes = s.fields.structure("composite_attributes", {})
-    if direct := chlo.as_opcode(s, s.fields.get("name", str), attributes, operands):
+    if direct := chlo.as_opcode(s, name := s.fields.get("name", str), attributes, operands):
         return direct
+    if name in chlo.SPECIAL_FUNCTIONS and len(operands) == chlo.SPECIAL_FUNCTIONS[name]:
+        return chlo.RULES[name](s, *operands)
     return s.emit(ops.CALL, *operands, called=[s.context.function(s.fields.get("decomposition", str))])
 
 
@@ -40,7 +46,43 @@ def _custom_call(s: Site, *operands: Instruction) -> Results:
     if not all(isinstance(name, str) for name in names):
         raise ParseError("'called_computations' must be a list of functions")
     called = [s.context.function(name) for name in names]
-    return s.emit(ops.CUSTOM_CALL, *operands, attrs=attrs, called=called, shape=s.result)
+    if target == "CustomSPMDPartitioning" and len(called) == 1:  # It says how to partition this function.
+        return s.emit(ops.CALL, *operands, called=called)
+    if target == FOREIGN_TARGET:
+        operands = tuple(map(partial(_in_layout, s), operands, _layouts(s, "operand_layouts", len(operands))))
+    call = s.emit(ops.CUSTOM_CALL, *operands, attrs=attrs, called=called, shape=s.result)
+    if is_host_callback(call):
+        call.sharding = _single_device(s)
+    if target != FOREIGN_TARGET:
+        return call
+    results = s.unpack(call)
+    return list(map(partial(_from_layout, s), results, _layouts(s, "result_layouts", len(results))))
+
+
+def _single_device(s: Site) -> str | None:
+    """Outside `shard_map`, JAX has one device of several make a callback. It names a mesh of that one."""
+    sharding = s.fields.entries.get("sdy.sharding")
+    name = re.search(r"@([\w$.]+)", sharding.text) if isinstance(sharding, Opaque) else None
+    mesh = s.context.meshes.get(name[1]) if name else None
+    return None if mesh is None or mesh.only_device is None else f"{{maximal device={mesh.only_device}}}"
+
+
+def _layouts(s: Site, name: str, count: int) -> list[Dims]:
+    """For each array, its axes from major to minor, or none if that is not said."""
+    listed = [Fields({name: each}).integers(name)[::-1] for each in s.fields.get(name, list, [])]
+    return listed if len(listed) == count else [()] * count
+
+
+def _in_layout(s: Site, x: Instruction, order: Dims) -> Instruction:
+    """An array of the same dimensions, whose bytes are in another order."""
+    return s.reshape(s.transpose(x, order), x.array.dims) if order else x
+
+
+def _from_layout(s: Site, x: Instruction, order: Dims) -> Instruction:
+    if sorted(order) != list(range(x.array.rank if order else 0)):
+        raise VerifyError(f"{list(order[::-1])} is not a layout of {x.shape}")
+    stored = s.reshape(x, [x.array.dims[axis] for axis in order]) if order else x
+    return s.transpose(stored, sorted(range(len(order)), key=order.__getitem__)) if order else x
 
 
 def _while(s: Site, *operands: Instruction) -> Results:
@@ -78,7 +120,7 @@ def _conditional(s: Site, selector: Instruction, dtype: DType, regions: list[Reg
         raise VerifyError(f"the operand must be {Shape(dtype)}, not {selector.shape}")
     captures = [s.captures(region) for region in regions]
     packed = [s.pack([s.values[value] for value in values]) for values in captures]
-    called = list(map(branch, regions, captures, packed))
+    called = [branch(*each) for each in zip(regions, captures, packed, strict=True)]
     return s.unpack(s.emit(ops.CONDITIONAL, selector, *packed, called=called))
 
 

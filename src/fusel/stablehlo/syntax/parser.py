@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from fusel.errors import UnsupportedError, VerifyError
+from fusel.hlo.nesting import one_level_deeper
 from fusel.hlo.shape import AnyShape, Shape
 from fusel.hlo.text.source import suggestion
 from fusel.stablehlo.syntax.attributes import AttributeParser
@@ -93,10 +94,11 @@ class Parser(AttributeParser):
     def arguments(self) -> list[Argument]:
         return [argument for argument, _ in self.enclosed("(", self.argument, ")")]
 
+    @one_level_deeper
     def region(self, arguments: Sequence[Argument] = ()) -> Region:
         """`{ operations }`. Its arguments are given, or follow a label at its start."""
         region, hidden_before = Region(), len(self._hidden)
-        with self.nested():
+        with self.in_region():
             self.expect("{")
             if not arguments and self.match(_LABEL):
                 arguments = self.arguments() if self.at("(") else ()

@@ -38,7 +38,7 @@ class Scanner:
         self.text = text
         self.path = path
         self.position = 0
-        self._depth = 0
+        self._depth = self._region_depth = 0
         self.move_to(int(text.startswith("\ufeff")))
 
     def move_to(self, position: int) -> None:
@@ -115,9 +115,20 @@ class Scanner:
         """Every recursion of the parser passes through here, which bounds Python's stack."""
         self._depth += 1
         with self.blaming(self.position):
-            limits.check_nesting(self._depth, "brackets and regions")
+            limits.check_nesting(self._depth, "brackets")
         yield
         self._depth -= 1
+
+    @contextmanager
+    def in_region(self) -> Iterator[None]:
+        """Regions may nest far deeper, and brackets are counted within each."""
+        outer, self._depth = self._depth, 0
+        self._region_depth += 1
+        with self.blaming(self.position):
+            limits.check_nesting(self._region_depth, "regions", limits.MAX_CALL_DEPTH)
+        yield
+        self._region_depth -= 1
+        self._depth = outer
 
     @contextmanager
     def blaming(self, start: int) -> Iterator[None]:

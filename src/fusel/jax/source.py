@@ -1,0 +1,169 @@
+"""What JAX asks a backend to compile: an MLIR module, as JAX lowered it, and its callbacks."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jaxlib.mlir import ir, passmanager
+
+from fusel.errors import ArgumentError, UnsupportedError
+from fusel.hlo.meshes import Mesh, Tiling, parse_mesh, read_tilings
+from fusel.hlo.module import Module
+from fusel.hlo.ops.custom_calls import is_known_target
+from fusel.hlo.shape import Dims, Shape
+from fusel.jax import private
+from fusel.jax.constants import CONSTANT_TARGET, detach_constants
+from fusel.jax.mlir import entry_function, shape_of
+from fusel.runtime.imports import Callback
+
+_CALL_TARGET = re.compile(r'stablehlo\.custom_call @"?+([^"(]++)')
+_READ_AS_OPERATIONS = ("mhlo.", "CustomSPMDPartitioning", CONSTANT_TARGET)
+_ANSWERS_TO_JAX = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.layout_mode", "mhlo.memory_kind")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A parameter or a result, whole."""
+
+    shape: Shape
+    type: str
+    marks: Mapping[str, Any]  # MLIR attributes.
+
+    @property
+    def memory_kind(self) -> str:
+        return str(self.marks["mhlo.memory_kind"].value) if "mhlo.memory_kind" in self.marks else "device"
+
+    @property
+    def layout(self) -> Dims:
+        """The axes from minor to major. Tiles mean nothing on a CPU."""
+        mode = self.marks["mhlo.layout_mode"].value if "mhlo.layout_mode" in self.marks else ""
+        listed = re.match(r"\{([\d,]*+)", mode)
+        row_major = tuple(reversed(range(self.shape.rank)))
+        return tuple(map(int, re.findall(r"\d+", listed[1]))) if listed else row_major
+
+    @property
+    def is_donated(self) -> bool:
+        return "tf.aliasing_output" in self.marks or "jax.buffer_donor" in self.marks
+
+    def declaration(self, replaced: Mapping[str, object] = {}) -> str:
+        """Its type, with those of its marks that jaxlib reads for itself."""
+        marks = {key: self.marks.get(key) for key in _ANSWERS_TO_JAX} | dict(replaced)
+        listed = ", ".join(f"{key} = {value}" for key, value in marks.items() if value is not None)
+        return f"{self.type} {{{listed}}}"
+
+
+class Source:
+    def __init__(
+        self, module: Any, callbacks: Sequence[Callback], devices: Sequence[int], heeds_layouts: bool = True
+    ) -> None:
+        """`devices` are the numbers of those that it runs on, one for each partition, and maybe more."""
+        self.module, self.callbacks, self.heeds_layouts = module, callbacks, heeds_layouts
+        attributes = module.operation.attributes
+        self.name: str = attributes["sym_name"].value if "sym_name" in attributes else "main"
+        self.parameters, self.results = _ports(module.operation)
+        replicas, self.partitions = (
+            attributes[key].value if key in attributes else 1
+            for key in ("mhlo.num_replicas", "mhlo.num_partitions")
+        )
+        if replicas != 1:
+            raise UnsupportedError(f"{self.name} has {replicas} replicas; JAX's own programs have partitions")
+        if len(devices) < self.partitions:
+            raise ArgumentError(
+                f"{self.name} is a program for {self.partitions} devices, not for {len(devices)}"
+            )
+        self.devices = devices[: self.partitions]
+        self.closed_over = [
+            number for number, port in enumerate(self.parameters) if "jax.const" in port.marks
+        ]
+        self.has_weights = False  # Which its text lacks, so that the text does not tell programs apart.
+        self._unread: list[str] = []
+
+    def prepare(self) -> tuple[str, Callable[[], Module], list[Callback]]:
+        """The text that identifies the program, the function that reads it, and what its host calls call.
+
+        The text has no source lines, so that editing a script leaves its programs in the cache.
+        """
+        module, detached = detach_constants(self.module)
+        operation, callbacks, self.has_weights = module.operation, list(self.callbacks), bool(detached)
+        text = operation.get_asm()
+        targets = {name for name in _CALL_TARGET.findall(text) if not name.startswith(_READ_AS_OPERATIONS)}
+        if foreign := {name for name in targets if not is_known_target(name)}:
+            from fusel.jax.ffi.binding import bind_foreign_calls
+
+            operation = operation.clone(ip=False)
+            callbacks += bind_foreign_calls(operation, foreign, self.callbacks, self.devices)
+            text = operation.get_asm()
+        unread = self._unread = [text]
+
+        def parse() -> Module:
+            """After the first time, it is for a report or a profile, and these show source lines."""
+            from fusel.stablehlo.reader import (
+                parse_stablehlo,
+            )  # Not needed while the cache has every program.
+
+            written = unread.pop() if unread else operation.get_asm(enable_debug_info=True)
+            parsed = parse_stablehlo(written, f"<{self.name}>", detached)
+            parsed.fixed_parameters = frozenset(self.closed_over)
+            return parsed
+
+        return text, parse, callbacks
+
+    def forget_text(self) -> None:
+        self._unread.clear()
+
+    @cached_property
+    def tilings(self) -> tuple[list[Tiling], list[Tiling]]:
+        """How the parameters and the results are dealt out. What JAX left open, Shardy's propagation says."""
+        operation, ports = self.module.operation, (self.parameters, self.results)
+        if self.partitions > 1 and any(map(_is_open, (*self.parameters, *self.results))):
+            with self.module.context:
+                operation = operation.clone(ip=False)
+                passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(operation)
+            ports = _ports(operation)
+        meshes = {
+            each.attributes["sym_name"].value: parse_mesh(str(each.attributes["mesh"]))
+            for each in (operation.regions[0].blocks[0] if self.partitions > 1 else ())
+            if each.operation.name == "sdy.mesh"
+        }
+        parameters, results = ([self._tiling(port, meshes) for port in side] for side in ports)
+        return parameters, results
+
+    def _tiling(self, port: Port, meshes: Mapping[str, Mesh]) -> Tiling:
+        found: list[Tiling] = []
+        if self.partitions > 1 and "sdy.sharding" in port.marks:
+            found = read_tilings(str(port.marks["sdy.sharding"]), meshes)
+        elif self.partitions > 1 and "mhlo.sharding" in port.marks:
+            found = list(map(Tiling, private.tile_assignment(port.marks["mhlo.sharding"].value)))
+        if found and found[0].devices.size == self.partitions and not found[0].is_replicated:
+            return found[0]
+        return Tiling.replicated(port.shape.rank, self.partitions)
+
+    def stub(self, parameters: Sequence[str], body: str) -> Any:
+        """A module with these declarations of parameters, whose `body` takes `%pN` and makes `%rN`."""
+        taken = ", ".join(f"%p{number}: {declared}" for number, declared in enumerate(parameters))
+        given = ", ".join(port.declaration() for port in self.results)
+        returned = ", ".join(f"%r{number}" for number in range(len(self.results)))
+        types = f": {', '.join(port.type for port in self.results)}" if self.results else ""
+        text = f"func.func public @main({taken}) -> ({given}) {{\n{body}\nreturn {returned} {types} }}"
+        stub = ir.Module.parse(text, self.module.context)
+        stub.operation.attributes["sym_name"] = ir.StringAttr.get(self.name, self.module.context)
+        return stub
+
+
+def _is_open(port: Port) -> bool:
+    return "mhlo.sharding" not in port.marks and "?" in str(port.marks.get("sdy.sharding", "?"))
+
+
+def _ports(operation: Any) -> tuple[list[Port], list[Port]]:
+    main = entry_function(operation)
+
+    def side(types: Sequence[Any], name: str) -> list[Port]:
+        marks = main.attributes[name] if name in main.attributes else [()] * len(types)
+        return [
+            Port(shape_of(text := str(kind)), text, {mark.name: mark.attr for mark in each})
+            for kind, each in zip(types, marks, strict=True)
+        ]
+
+    return side(main.type.inputs, "arg_attrs"), side(main.type.results, "res_attrs")
