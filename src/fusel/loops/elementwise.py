@@ -37,6 +37,8 @@ def _identity(x: Value) -> Value:
     return x
 
 
+_PICKING = (ops.MAXIMUM, ops.MINIMUM, ops.CLAMP, ops.NEGATE, ops.ABS)
+_QUIETING = (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE)
 _RELATIONS = {
     Direction.EQ: "==",
     Direction.NE: "!=",
@@ -59,7 +61,23 @@ def _clamp(instruction: Instruction, low: Value, x: Value, high: Value) -> Value
 
 
 def _convert(instruction: Instruction, x: Value) -> Value:
-    return conversion.convert(x, instruction.operands[0].array.dtype, instruction.array.dtype)
+    """Arithmetic in bf16 is mostly its roundings, so those use what is known of the value."""
+    source, dtype = instruction.operands[0], instruction.array.dtype
+    if dtype is DType.BF16 and source.array.dtype is DType.F32:
+        if source.op in _PICKING and all(map(_is_bf16, source.operands)):
+            return conversion.exact_to_bf16(x)
+        if source.op in _QUIETING and any(
+            each.op is ops.CONVERT and _is_bf16(each) for each in source.operands
+        ):
+            return conversion.quiet_to_bf16(x, x.eq(x))
+    return conversion.convert(x, source.array.dtype, dtype)
+
+
+def _is_bf16(x: Instruction) -> bool:
+    """Whether an f32 is known to hold a value of bf16."""
+    if x.op is ops.CONVERT:
+        return x.operands[0].array.dtype is DType.BF16
+    return float(DType.BF16.numpy.type(number := _known_number(x))) == number
 
 
 def _stochastic_convert(instruction: Instruction, x: Value, random: Value) -> Value:

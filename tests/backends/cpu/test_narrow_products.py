@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from jax import lax
 from support.compiled import Compiled
+from support.exports import needs_qemu, run_export
 
 import fusel
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.machine import choose_cpu
 from fusel.compiler.compilation import Compilation
+from fusel.hlo.tolerance import mismatch
 from fusel.native import dot_instructions as dots
 
 BF16 = ml_dtypes.bfloat16
@@ -113,6 +115,22 @@ def assembly(cpu, dtype, **options):
 )
 def test_each_cpu_gets_its_instruction(cpu, dtype, name):
     assert name in assembly(cpu, dtype)
+
+
+@needs_qemu
+def test_arms_instructions_are_exact_under_qemu(tmp_path):
+    def products(*factors):
+        pairs = zip(factors[::2], factors[1::2], strict=True)
+        return [lax.dot(x, y, preferred_element_type=total_type(x.dtype.type)) for x, y in pairs]
+
+    types = [(BF16, BF16), (np.int8, np.int8), (np.uint8, np.uint8), (np.uint8, np.int8)]
+    factors = [each for left, right in types for each in (factor(left, 11, 38), factor(right, 38, 23))]
+    module = fusel.jit(products).lower(*factors)
+    expected = fusel.evaluate(module, *factors)
+    export = fusel.export(module, tmp_path, "products", target="aarch64-linux-gnu", cpu="neoverse-v1")
+    assert (
+        mismatch(tuple(run_export(export, factors, expected, is_aarch64=True)), expected, exact=True) is None
+    )
 
 
 def test_the_highest_precision_keeps_subnormals():

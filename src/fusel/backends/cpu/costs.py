@@ -217,7 +217,8 @@ class VectorCosts:
         """The cost and the code size with blocks of `vectors` by `rows`, over an axis of `height` rows."""
         width = vectors * self.lanes
         least = self.cpu.latency_instructions + _SLACK if self.stage.reduction else 2
-        stall = 0.5 * min(1, max(0, work.arithmetic.each - 4) / _LONG_CHAIN)
+        chain = work.arithmetic.each + work.arithmetic.per_vector * (rows == 1 and not self.stage.reduction)
+        stall = 0.5 * min(1, max(0, chain - 4) / _LONG_CHAIN)
         cost = size = 0.0
         for wide_count, wide in (
             (self.length // width, vectors),

@@ -95,10 +95,20 @@ def _to_odd_f64(x: Value) -> Value:
     return select(is_long, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF, x).to(F64)
 
 
+def exact_to_bf16(x: Value) -> Value:
+    return (x.bitcast(U32) >> 16).to(U16)
+
+
+def quiet_to_bf16(x: Value, is_number: Value) -> Value:
+    """For an x that is no signalling NaN. Half a place is added, but not to a tie above an even number."""
+    bits = to_bits(x)
+    return exact_to_bf16(select((bits & 0x17FFF).ne(0) & is_number, bits + 0x8000, bits))
+
+
 def _narrow_float(x: Value, dtype: DType) -> Value:
     bits = to_bits(x)
     if dtype is DType.BF16:
-        return (select(x.ne(x), bits | 0x400000, round_off(bits, 16)) >> 16).to(U16)
+        return quiet_to_bf16(from_bits(select(x.ne(x), bits | 0x400000, bits)), x.eq(x))
     if dtype is DType.F16 and _converts_f16(x):
         return x.to(_F16).bitcast(U16)
     if dtype is DType.F8E8M0FNU:  # Powers of two alone, with ties rounded up.
