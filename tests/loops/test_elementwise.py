@@ -244,7 +244,7 @@ def test_a_power_with_a_short_form_costs_less():
 def test_bf16_arithmetic_rounds_once_whatever_its_bits(name):
     """Every bf16, NaNs that signal among them, with partners that make ties, subnormals and overflows."""
     x = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16)
-    text = f"ENTRY e {{ x = bf16[65536] parameter(0) y = bf16[65536] parameter(1) ROOT z = bf16[65536] {name}(x, y) }}"
+    text = f"x = bf16[65536] parameter(0)  y = bf16[65536] parameter(1)  z = bf16[65536] {name}(x, y)"
     program = fusel.compile(text)
     for y in (np.roll(x, 8 << 7), np.full_like(x, 1.5), np.random.default_rng(0).permutation(x)):
         assert mismatch(program(x, y), fusel.evaluate(text, x, y), exact=True) is None
