@@ -30,7 +30,8 @@ def output_of(script, **options):
 
 
 def test_the_features_work():
-    process = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/jax/on_backend/features.py")
+    files = "tests/jax/on_backend/features.py", "tests/jax/on_backend/weights.py"
+    process = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
     assert process.returncode == 0, process.stdout + process.stderr
 
 

@@ -8,6 +8,7 @@ from fusel.backends.protocol import Backend, Code
 from fusel.compiler.pipeline import fusing_passes, loop_passes, lowering_passes
 from fusel.compiler.progress import show_progress
 from fusel.compiler.weights import Prologue, Unbound, lift_weights
+from fusel.hlo.attributes import Parameter
 from fusel.hlo.module import Module
 from fusel.loops.machine import Machine, Multicore
 from fusel.native.float_mode import standard_mode
@@ -60,7 +61,9 @@ class Compilation:
         split, host = self.split, CpuBackend()
         if split is None:
             return None
-        return Prologue(Compilation(split.module, host, verify=self._verify).image(), split.reads)
+        numbers = (x.number for x in split.reads if isinstance(x, Parameter))
+        guessed = tuple(number for number in numbers if number not in self.source.fixed_parameters)
+        return Prologue(Compilation(split.module, host, verify=self._verify).image(), split.reads, guessed)
 
     @standard_mode()
     def _run(self, passes: Pipeline, module: Module) -> None:

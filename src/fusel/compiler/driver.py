@@ -4,7 +4,8 @@ The passes and the code generator are imported only when there is something to c
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,7 +44,6 @@ def compile_text(
     device: str = "cpu",
     threads: int | None = None,
     callbacks: Sequence[Callback] = (),
-    fixed_parameters: Sequence[int] = (),
     stored: Unbound | None = None,
 ) -> Program:
     """`parse` reads `text`. It is not called if the cache has the program, unless the text holds weights.
@@ -54,14 +54,13 @@ def compile_text(
 
     def source() -> Module:
         module = parse()
-        module.fixed_parameters = frozenset(fixed_parameters)
         lift_weights(module)
         return module
 
     request = Request(source, backend, choose_threads(threads), callbacks)
     if stored:
         return _load(stored, source().weights, request)
-    entry = _entry(lambda: digest_text(text) + ascii(fixed_parameters).encode(), backend)
+    entry = _entry(partial(digest_text, text), backend)
     if (code := entry.fetch()) is None:
         module = source()
         if module.weights:
@@ -106,8 +105,17 @@ def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
         image = code.bind(weights, arguments, request.threads)
         return request.backend.load(image, request.threads, request.callbacks)
 
-    numbers = code.fixed_parameters
-    return Program(BoundOnCall(code.main, numbers, load) if numbers else load(()), request, code)
+    def compile_without(numbers: Collection[int]) -> Loaded:
+        module = request.source()
+        fixed, immutable = (
+            each.difference(numbers) for each in (module.fixed_parameters, module.immutable_parameters)
+        )
+        module = replace(module, fixed_parameters=fixed, immutable_parameters=immutable)
+        return _compile_lifted(module, request.backend, request.threads, request.callbacks).executable
+
+    return Program(
+        BoundOnCall(code, load, compile_without) if code.fixed_parameters else load(()), request, code
+    )
 
 
 def _snapshot(module: Module) -> Module:

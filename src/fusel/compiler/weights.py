@@ -27,6 +27,7 @@ class Prologue:
 
     image: Image
     reads: tuple[Weight | Parameter, ...]
+    guessed: tuple[int, ...] = ()  # The parameters among them that were only declared immutable.
 
     def run(
         self, weights: Sequence[Array], arguments: Sequence[Array] = (), threads: int | None = None

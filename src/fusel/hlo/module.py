@@ -220,6 +220,8 @@ class Module:
     weights: tuple[Array, ...] = ()  # The values of its `weight` instructions, which no pass may look at.
     unprepared_weights: frozenset[int] = frozenset()  # Those of them that no prologue may read.
     fixed_parameters: frozenset[int] = frozenset()  # Those that a front end passes unchanged on every call.
+    # Those whose arrays never change, though the next call may bring others. A backend may make them fixed.
+    immutable_parameters: frozenset[int] = frozenset()
     donations: tuple[Donation, ...] = ()
 
     def computations(self) -> list[Computation]:

@@ -48,7 +48,11 @@ def compile_guest(
             "set FUSEL_JAX=1"
         )
     _register_handler()
-    guest = _Guest(Compiled(Source(module, callbacks, [devices[0].id], heeds_layouts=False), device))
+    guest = _Guest(
+        Compiled(
+            Source(module, callbacks, [devices[0].id], heeds_layouts=False, has_own_buffers=False), device
+        )
+    )
     # XLA keeps a callback alive with its executable, and runs a program that has one on the caller's thread.
     return backend.compile_and_load(guest.outline(), devices, options, [guest]), guest.calls_python
 

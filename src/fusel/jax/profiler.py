@@ -33,7 +33,7 @@ def annotated_steps(compilation: Compilation, callbacks: Sequence[Callback]) -> 
     def load(arguments: Sequence[Array]) -> Any:
         return SteppedExecutable(code.bind(module.weights, arguments), None, callbacks)
 
-    bound = BoundOnCall(code.main, code.fixed_parameters, load) if code.fixed_parameters else None
+    bound = BoundOnCall(code, load) if code.fixed_parameters else None
     plain = None if bound else load(())
 
     def call(*arrays: Array) -> Any:

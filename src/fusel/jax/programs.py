@@ -66,9 +66,8 @@ class Compiled:
             if source.has_weights and not stored:
                 self.program = compile_module(self._parse(), device, None, self.callbacks)
             else:
-                self.program = compile_text(
-                    text, self._parse, device, None, self.callbacks, source.closed_over, stored
-                )
+                key = f"{source.closed_over}{source.immutable}{text}"
+                self.program = compile_text(key, self._parse, device, None, self.callbacks, stored)
             executable = self.program.executable
             self.image, calls = executable.image, [executable.call] * 2
             if device == "cpu" and isinstance(executable, Executable | BoundOnCall):

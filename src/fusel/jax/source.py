@@ -56,7 +56,12 @@ class Port:
 
 class Source:
     def __init__(
-        self, module: Any, callbacks: Sequence[Callback], devices: Sequence[int], heeds_layouts: bool = True
+        self,
+        module: Any,
+        callbacks: Sequence[Callback],
+        devices: Sequence[int],
+        heeds_layouts: bool = True,
+        has_own_buffers: bool = True,
     ) -> None:
         """`devices` are the numbers of those that it runs on, one for each partition, and maybe more."""
         self.module, self.callbacks, self.heeds_layouts = module, callbacks, heeds_layouts
@@ -77,6 +82,9 @@ class Source:
         self.closed_over = [
             number for number, port in enumerate(self.parameters) if "jax.const" in port.marks
         ]
+        # Only the plugin's own buffers can be recognised when they come again.
+        ports = self.parameters if has_own_buffers and self.partitions == 1 else ()
+        self.immutable = [number for number, port in enumerate(ports) if not port.is_donated]
         self.has_weights = False  # Which its text lacks, so that the text does not tell programs apart.
         self._unread: list[str] = []
 
@@ -106,6 +114,7 @@ class Source:
             written = unread.pop() if unread else operation.get_asm(enable_debug_info=True)
             parsed = parse_stablehlo(written, f"<{self.name}>", detached)
             parsed.fixed_parameters = frozenset(self.closed_over)
+            parsed.immutable_parameters = frozenset(self.immutable)
             return parsed
 
         return text, parse, callbacks

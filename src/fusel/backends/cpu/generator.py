@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from fusel.analysis.likely_weights import likely_weights
 from fusel.backends.cpu.fusions import TiledStages
 from fusel.backends.cpu.link import KernelUnit, export_kernels, link_entry
 from fusel.backends.cpu.machine import Cpu
@@ -33,6 +34,10 @@ class CpuGenerator:
 
     @property
     def passes(self) -> Sequence[Pass]:
+        def guess_weights(module: Module) -> bool:
+            module.fixed_parameters |= likely_weights(module)
+            return False
+
         def lay_out_images(module: Module) -> bool:
             return put_channels_last(module, self.machine.lanes)
 
@@ -42,7 +47,7 @@ class CpuGenerator:
         def pack_fixed_weights(module: Module) -> bool:
             return pack_weights(module, self.machine, self.shared_panels)
 
-        return lay_out_images, transform_convolutions, pack_fixed_weights
+        return guess_weights, lay_out_images, transform_convolutions, pack_fixed_weights
 
     def is_large(self, lowered: Lowered) -> bool:
         return profile_stage(lowered, self.machine).cycles >= self.machine.parallel_cycles / 4

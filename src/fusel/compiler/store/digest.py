@@ -21,11 +21,8 @@ def digest_module(module: Module) -> bytes:
 
     So are the values of its weights, on which no code depends.
     """
-    digest = hashlib.sha256(
-        ascii(
-            ((module.header, module.donations), sorted(module.fixed_parameters), len(module.weights))
-        ).encode()
-    )
+    declared = sorted(module.fixed_parameters), sorted(module.immutable_parameters), module.donations
+    digest = hashlib.sha256(ascii((module.header, declared, len(module.weights))).encode())
     callees: dict[Computation, int] = {}
     for computation in module.computations():
         callees[computation] = len(callees)

@@ -102,7 +102,10 @@ def _gather_arrays(f: Builder, executable: Record, arguments: Record) -> Value:
 
 
 def _give_up_donated(f: Builder, executable: Record, arguments: Record, arrays: Value) -> None:
-    """An array becomes writeable if the call's is then the only reference to it, and its memory is ours."""
+    """An array becomes writeable if the call's is then the only reference to it, and its memory is ours.
+
+    A weak reference counts too: it is how a program knows that what it made from the array is still right.
+    """
     donated, options = executable.inner(EXECUTABLE["donated"]), arguments.follow(_Execute.OPTIONS)
     with f.loop(0, donated[1]) as position:
         number, is_kept = donated.follow(0)[position], f.variable(f.constant(BOOL, False))
@@ -112,7 +115,7 @@ def _give_up_donated(f: Builder, executable: Record, arguments: Record, arrays: 
             f.call(DELETE_BUFFER, None, arguments.follow(_Execute.INPUTS).follow(device).pointer(number))
             array = tuple_items(f, arrays).follow(device * arguments[_Execute.INPUT_COUNT] + number)
             is_ours = f.call("PyCapsule_IsValid", S32, array.pointer(NdArray.BASE), null(f)).ne(0)
-            with f.when(is_ours & array[0].eq(1)):
+            with f.when(is_ours & array[0].eq(1) & array[NdArray.WEAK_REFERENCES].eq(0)):
                 f.store(array.read(NdArray.FLAGS, S32) | WRITEABLE, array.address(NdArray.FLAGS))
 
 

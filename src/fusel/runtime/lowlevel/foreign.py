@@ -30,6 +30,7 @@ class NdArray(IntEnum):
     BASE = 6
     DTYPE = 7
     FLAGS = 8
+    WEAK_REFERENCES = 9
 
 
 class NumPyFunction(IntEnum):

@@ -4,11 +4,13 @@ Blocks are aligned as the ABI asks and come in four sizes per power of two; the 
 first. When the idle blocks would exceed a limit, all go back to the system. The GIL guards everything here.
 """
 
+import ctypes
 import mmap
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NoReturn
 
+from fusel.hlo.dtype import Array
 from fusel.native.abi import ALIGNMENT
 from fusel.native.builder import Builder
 from fusel.native.types import POINTER, S32, S64
@@ -168,3 +170,8 @@ def _wrap(f: Builder, array_type: Value, dtype: Value, rank: Value, dims: Value,
     constructor = numpy_function(f, NumPyFunction.NEW_FROM_DESCR)
     flags = c_int(f, C_CONTIGUOUS | ALIGNED | WRITEABLE)
     return f.call(constructor, POINTER, array_type, dtype, rank.to(S32), dims, null(f), block, flags, null(f))
+
+
+def is_own_array(array: Array) -> bool:
+    """Whether `NEW_ARRAY` made it: its memory then belongs to a capsule without a name."""
+    return bool(ctypes.pythonapi.PyCapsule_IsValid(ctypes.py_object(array.base), None))
