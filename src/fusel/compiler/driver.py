@@ -32,9 +32,13 @@ def compile_module(
     device: str = "cpu",
     threads: int | None = None,
     callbacks: Sequence[Callback] = (),
+    *,
+    is_only_called: bool = False,
 ) -> Program:
+    """A program that is never saved or profiled needs no copy of a weight that only its prologue reads."""
     source = _snapshot(module)
-    source.weights = tuple(map(frozen, source.weights))
+    if not is_only_called:
+        source.weights = tuple(map(frozen, source.weights))
     return _compile_lifted(source, find_backend(device), threads, callbacks)
 
 
