@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support.compiled import Compiled, normal
 
 
@@ -86,3 +87,20 @@ def test_vectors_that_nobody_uses_are_not_computed():
     values, sizes = run(lambda a: (jnp.linalg.eigh(a + a.T)[0], jnp.linalg.svd(a)[1]), a)
     np.testing.assert_allclose(values, np.linalg.eigvalsh(a + a.T))
     np.testing.assert_allclose(sizes, np.linalg.svdvals(a))
+
+
+def test_elimination_pivots_and_fails_as_lapack_does():
+    def factor(a, bands):
+        solved = lax.linalg.tridiagonal_solve(*bands, a)
+        return (
+            lax.linalg.lu(a[:, :, :5])[:2],
+            lax.linalg.lu(a[:, :4])[:2],
+            jnp.linalg.cholesky(a @ a.mT - 0.01),
+            solved,
+        )
+
+    a = normal(19, 7, 7, dtype=float)
+    a[3, :, 1] = 0
+    with jax.enable_x64():
+        compiled = Compiled(factor, a, tuple(normal(3, 19, 7, dtype=float))).check(exact=False)
+    assert not compiled.image.interface.lapack_routines

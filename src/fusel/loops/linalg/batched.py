@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from fusel.hlo.ops.lapack import LapackCall, has_fixed_signs
 from fusel.loops.kernel import Frame, Kernel
+from fusel.loops.linalg import elimination
 from fusel.loops.linalg.householder import factor_qr, form_q
 from fusel.loops.linalg.lanes import Group
 from fusel.loops.linalg.members import phase_over_members
 from fusel.loops.linalg.rows import Index
+from fusel.loops.linalg.small import is_small
 from fusel.loops.linalg.spectra import decompose_singular, decompose_symmetric
 from fusel.loops.sizes import ceiling, power_of_two_ceiling
 from fusel.native.target import Target
@@ -16,11 +18,14 @@ from fusel.native.target import Target
 
 class _Algorithm(NamedTuple):
     emit: Callable[[Group], None]
-    flops: float  # For each of m * n * k.
+    flops: float  # For each element of the last operand and each step.
     chain_cycles: float  # Of square roots and divisions that wait for each other, for each of k * k.
 
 
 _ALGORITHMS = {
+    "potrf": _Algorithm(elimination.factor_cholesky, 1 / 3, 5),
+    "getrf": _Algorithm(elimination.factor_lu, 2 / 3, 20),
+    "gtsv": _Algorithm(elimination.solve_tridiagonal, 8, 0),
     "geqrf": _Algorithm(factor_qr, 2, 10),
     "orgqr": _Algorithm(form_q, 2, 0),
     "syevd": _Algorithm(decompose_symmetric, 9, 100),
@@ -28,15 +33,21 @@ _ALGORITHMS = {
     "gesvd": _Algorithm(decompose_singular, 20, 200),
 }
 _SIDE_PER_LANE = 12  # LAPACK's own vectors run along a side, and overtake one busy lane at about this length.
+_FEWEST_LANES = 4  # To beat the generated code whose vectors run along rows.
+_MOST_LOCAL_BYTES = 16 << 20
 _LONGEST_PAIRED_SIDE = 16  # Up to here two registers of members fit the cache, and hide each other's latency.
 
 
 def runs_across_batch(call: LapackCall, target: Target) -> bool:
-    if call.routine not in _ALGORITHMS or call.dtype.is_complex or call.sizes["k"] < 2:
+    if call.routine not in _ALGORITHMS or call.dtype.is_complex or not call.sizes["k"] or call.sizes["m"] < 2:
         return False
     if call.modes.get("mode", "N") != "N":
         return has_fixed_signs(call)
     busy_lanes = min(call.count, target.vector_bytes // call.dtype.byte_size)
+    if call.routine == "gtsv":
+        return busy_lanes > 1 and busy_lanes * sum(x.byte_size for x in call.operands) <= _MOST_LOCAL_BYTES
+    if is_small(call) and busy_lanes < _FEWEST_LANES:
+        return False
     return max(call.operands[0].dims) <= _SIDE_PER_LANE * busy_lanes
 
 
@@ -45,8 +56,13 @@ def batched_kernel(call: LapackCall, target: Target) -> Kernel:
     lanes = target.vector_bytes // call.dtype.byte_size
     registers = 2 if max(m, n) <= _LONGEST_PAIRED_SIDE and call.count >= 4 * lanes else 1
     lanes = min(registers * lanes, power_of_two_ceiling(call.count))
-    flops = int(algorithm.flops * m * n * k)
-    cycles = registers * flops / 2 + algorithm.chain_cycles * k * k + lanes * m * n
+    depth = 1 if call.routine == "gtsv" else k
+    flops = int(algorithm.flops * m * n * depth)
+    cycles = (
+        registers * flops / 2
+        + algorithm.chain_cycles * k * k
+        + lanes * sum(x.element_count for x in call.operands)
+    )
 
     def emit(frame: Frame, number: Index) -> None:
         algorithm.emit(Group(call, lanes, frame, number))

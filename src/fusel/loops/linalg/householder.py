@@ -1,10 +1,7 @@
 """Householder reflections across a batch, stored as LAPACK stores them and with its signs."""
 
-from fusel.loops.linalg.lanes import Group, Matrix, span
+from fusel.loops.linalg.lanes import Group, Matrix, column_blocks, span
 from fusel.loops.linalg.rows import Index
-from fusel.native.value import Value
-
-_MOST_COLUMNS = 4  # That are reflected together, so that their sums overlap.
 
 
 class Reflections:
@@ -40,15 +37,14 @@ class Reflections:
         v[top] = 1
         for i in span(f, top + 1, v.rows):
             v[i] = self.a[i, k]
-        tau, width = self.taus[k], min(_MOST_COLUMNS, (target.columns + 2) // 3)
-        for first in span(f, first_column, target.columns, width):
-            columns = [f.minimum(first + n, target.columns - 1) for n in range(width)]  # The last may repeat.
+        tau = self.taus[k]
+        for columns in column_blocks(target, first_column):
             sums = [f.variable(group.number(0)) for _ in columns]
             for i in span(f, top, v.rows):
                 component = v[i]
                 for j, total in zip(columns, sums, strict=True):
                     total.set(f.multiply_add(component, target[i, j], total.get()))
-            weights: list[Value] = [f.select(tau.eq(0), -0.0, -tau * total.get()) for total in sums]
+            weights = [f.select(tau.eq(0), -0.0, -tau * total.get()) for total in sums]
             for i in span(f, top, v.rows):
                 component = v[i]
                 news = [

@@ -19,6 +19,7 @@ from fusel.native.builder import Builder
 from fusel.native.types import Type
 from fusel.native.value import Operand, Value
 
+_MOST_COLUMNS = 4
 _LONGEST_SIDE = 8  # Of the squares that are transposed in registers.
 
 
@@ -43,6 +44,13 @@ class Matrix:
     def transposed(self) -> Matrix:
         return replace(self, rows=self.columns, columns=self.rows, strides=self.strides[::-1])
 
+    def swap_columns(self, first: Index, second: Index, where: Value) -> None:
+        f = where.function
+        with f.when(f.any(where)):
+            for i in span(f, 0, self.rows):
+                x, y = self[i, first], self[i, second]
+                self[i, first], self[i, second] = f.select(where, y, x), f.select(where, x, y)
+
     def _offset(self, index: Index | tuple[Index, Index]) -> Index:
         if isinstance(index, tuple):
             index = index[0] * self.strides[0] + index[1] * self.strides[1]
@@ -54,6 +62,13 @@ class Matrix:
     def __setitem__(self, index: Index | tuple[Index, Index], value: Operand) -> None:
         f = self.pointer.function
         f.store(f.coerce(value, self.type), self.pointer, self._offset(index))
+
+
+def column_blocks(matrix: Matrix, first: Index) -> Iterator[list[Value]]:
+    """A loop over the columns from `first` on, a few at once so that sums overlap. The last may repeat."""
+    f, width = matrix.pointer.function, min(_MOST_COLUMNS, (matrix.columns + 2) // 3)
+    for start in span(f, first, matrix.columns, width):
+        yield [f.minimum(start + n, matrix.columns - 1) for n in range(width)]
 
 
 class Group:

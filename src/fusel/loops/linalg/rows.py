@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from fusel.loops.kernel import Frame
 from fusel.native.builder import Builder
+from fusel.native.function import Variable
 from fusel.native.types import S32, S64, Type
 from fusel.native.value import Value
 
@@ -83,6 +84,11 @@ def as_value(f: Builder, index: Index) -> Value:
 
 def as_fortran_index(f: Builder, index: Index) -> Value:
     return f.constant(S32, index + 1) if isinstance(index, int) else (index + 1).to(S32)
+
+
+def note_failure(info: Variable, has_failed: Value, column: Index) -> None:
+    f, earlier = has_failed.function, info.get()
+    info.set(f.select(has_failed & earlier.eq(0), as_fortran_index(f, column), earlier))
 
 
 def load_strided(f: Builder, type: Type, pointer: Value, offset: Index, stride: int) -> Value:

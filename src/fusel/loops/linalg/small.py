@@ -18,10 +18,10 @@ from fusel.loops.linalg.rows import (
     as_fortran_index,
     as_value,
     load_strided,
+    note_failure,
     store_strided,
 )
 from fusel.loops.sizes import ceiling
-from fusel.native.function import Variable
 from fusel.native.target import Target
 from fusel.native.types import S32, S64
 from fusel.native.value import Value
@@ -59,11 +59,6 @@ def small_kernel(call: LapackCall, target: Target) -> Kernel:
     return Kernel((phase_over_members(emit, items, cycles),), flops=call.count * flops)
 
 
-def _note_failure(info: Variable, has_failed: Value, column: Index) -> None:
-    f, earlier = has_failed.function, info.get()
-    info.set(f.select(has_failed & earlier.eq(0), as_fortran_index(f, column), earlier))
-
-
 def _find_pivot(rows: Rows, k: Index) -> Value:
     """Searches in vectors, where LLVM cannot turn a select into a branch that the data would mispredict."""
     f, lanes = rows.f, _NARROWEST_VECTOR_BYTES // rows.type.element_bytes
@@ -94,7 +89,7 @@ def _factor_lu(call: LapackCall, frame: Frame, member: Index) -> None:
         f.store(as_fortran_index(f, chosen), pivots, k)
         rows.swap(k, chosen)
         pivot_row, is_singular = rows[k], rows.at(k, k).eq(0)
-        _note_failure(info, is_singular, k)
+        note_failure(info, is_singular, k)
         divisor = f.select(is_singular, 1, rows.at(k, k))  # Under a zero pivot all is zero, and stays so.
         for i in rows.span(k + 1):
             row, multiplier = rows[i], rows.at(i, k) / divisor
@@ -115,7 +110,7 @@ def _factor_cholesky(call: LapackCall, frame: Frame, member: Index) -> None:
     info = f.variable(f.constant(S32, 0))
     for k in rows.span():
         pivot_row, pivot = rows[k], rows.at(k, k)
-        _note_failure(info, pivot <= 0, k)
+        note_failure(info, pivot <= 0, k)
         # No column waits for a square root: the rows are scaled at the end.
         for i in rows.span(k + 1):
             rows[i] = f.multiply_add(-(rows.at(k, i) / pivot), pivot_row, rows[i])

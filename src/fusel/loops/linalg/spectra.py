@@ -134,11 +134,8 @@ class _Band:
         for end in span(f, self.n, 1, -1):
             for k in span(f, 1, end):
                 swaps = d[k - 1] < d[k] if is_descending else d[k - 1] > d[k]
-                with f.when(f.any(swaps)):
-                    for matrix in (d.transposed, *vectors):
-                        for i in span(f, 0, matrix.rows):
-                            x, y = matrix[i, k - 1], matrix[i, k]
-                            matrix[i, k - 1], matrix[i, k] = f.select(swaps, y, x), f.select(swaps, x, y)
+                for matrix in (d.transposed, *vectors):
+                    matrix.swap_columns(k - 1, k, swaps)
 
     def finish(self, vectors: Sequence[Matrix], results: dict[int, Matrix], values: int, info: int) -> None:
         """Fixes the signs by the first of `vectors`, undoes the scaling, and writes the results."""
