@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from support.compiled import Compiled, normal, whole
+from support.passes import find
 
 
 def test_softmax_is_one_kernel():
@@ -82,6 +84,32 @@ def test_points_in_space_are_stepped_by_component():
 
     compiled = Compiled(rotate, normal(101, 3)).check()
     assert "f32[101,3]{0,1}" in str(compiled.compilation.optimized)
+
+
+def stepped(step, *dims):
+    """Whether a loop's state has a layout. The second argument does not change."""
+
+    def run(y, c):
+        return lax.fori_loop(0, 11, lambda _, y: y * 0.5 + step(y, c), y)
+
+    module = Compiled(run, normal(*dims), normal(*dims, seed=1)).check(exact=False).compilation.optimized
+    return any(x.array.layout for loop in find(module, "while") for x in loop.operands[0].operands)
+
+
+@pytest.mark.parametrize(
+    ("step", "dims", "is_planar"),
+    [
+        (lambda y, c: jnp.concatenate([y[:, 3:] * c[:, :3], -y[:, :3]], 1), (40, 6), True),
+        (lambda y, c: jnp.stack([y[:, n - 1] * c[:, n] for n in range(12)], 1), (40, 12), True),
+        (lambda y, c: jnp.stack([y[..., 1], c[..., 0]], -1), (70, 70, 2), True),
+        (lambda y, c: jnp.tanh(y @ c.mT + y.sum(1, keepdims=True)), (16, 3, 3), True),
+        (lambda y, c: c * y[:, :1], (40, 48), False),  # One column of long rows.
+        (lambda y, c: jnp.concatenate([y[:, 16:], c[:, :16]], 1), (40, 32), False),
+        (lambda y, c: jnp.stack([y[:, 1], c[:, 0]], 1), (4, 2), False),
+    ],
+)
+def test_short_members_are_stored_by_component_however_they_are_taken_apart(step, dims, is_planar):
+    assert stepped(step, *dims) == is_planar
 
 
 def test_alternating_reshapes_and_transposes_do_not_multiply_the_index():

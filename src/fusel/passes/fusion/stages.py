@@ -24,7 +24,7 @@ from fusel.loops.machine import Machine
 from fusel.loops.roots import build_stage, can_end_stage, is_reduction, overwritten_count
 from fusel.loops.semantics import Request, Semantics, answer, is_function_of_index, reduced_extents
 from fusel.passes.fusion.outline import Outlined, Outliner, Reasons, fusible_computations, install
-from fusel.passes.fusion.planar import has_short_rows, joins_components, planar
+from fusel.passes.fusion.planar import Layouts
 
 # Costs are instructions for a vector of elements.
 _STAGE_OVERHEAD = 4  # In elements times instructions.
@@ -89,6 +89,7 @@ class _StageFormer:
         self.stage_of: dict[Instruction, _Stage] = {}
         self.absorbed: list[Instruction] = []
         self.semantics = Semantics()
+        self.layouts = Layouts(computation)
 
     def run(self, outliner: Outliner, reasons: Reasons) -> None:
         for x in self.order:
@@ -158,8 +159,9 @@ class _StageFormer:
         if reason is None:
             self._inline(x)
             return
-        if not is_needed_whole and self._is_read_by_component(x):
-            x.shape = planar(x.array)
+        if not is_needed_whole:
+            widths = ((index[-1].high - index[-1].low + 1, count) for (_, index), count in uses.items())
+            x.shape = self.layouts.choose(x, widths) or x.shape
         if host := self._host(x):
             self.uses[x] = {key: count for key, count in uses.items() if key[0] is host}
             self._inline(x)
@@ -220,11 +222,6 @@ class _StageFormer:
         if x.op is ops.BROADCAST or x.array.byte_size >= updater.shape.byte_size:
             return False
         return self.position[x] < deadline or any(self._overwritten_at(o) == deadline for o in x.operands)
-
-    def _is_read_by_component(self, x: Instruction) -> bool:
-        if overwritten_count(x) or not has_short_rows(x.shape):
-            return False
-        return joins_components(x) or any(not index[-1].terms for _, index in self.uses[x])
 
     def _host(self, x: Instruction) -> _Stage | None:
         """The stage that can store `x` on its way."""
