@@ -17,9 +17,12 @@ lint: setup
 demo: $(VENV)/.installed-jax
 	$(BIN)/python examples/train_mlp.py
 
-# `make bench ONLY=loops/` runs the workloads whose family/name matches.
-bench: setup
-	$(BIN)/python benchmarks/run.py '$(ONLY)'
+# `make bench SUITE=kernels ONLY=loops/` runs those workloads of one suite whose family/name matches.
+# The networks also run beside ONNX Runtime and OpenVINO, which needs none of the telemetry that it brings.
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m pip uninstall --quiet --quiet --yes openvino-telemetry
+	status=0; $(BIN)/python benchmarks/run.py $(SUITE:%=--suite %) '$(ONLY)' || status=$$?; \
+	$(if $(filter networks,$(or $(SUITE),networks)),$(BIN)/python benchmarks/peers.py '$(ONLY)' &&) exit $$status
 
 # On a machine with an NVIDIA GPU: the GPU tests on it, then the workloads beside XLA:GPU.
 gpu: setup

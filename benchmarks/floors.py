@@ -1,40 +1,24 @@
 """The least time that a program could take here: its bytes over bandwidth, or its operations over peak."""
 
-import ctypes
-import os
 import timeit
+from functools import cache
 
+import jax
 import numpy as np
+from probes import SATURATING_CHAINS, f32_lanes, multiply_add_seconds
+from suites.registry import Program
 
 import fusel
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.compiler.compilation import Compilation
-from fusel.native.backend import Library, emit_object
-from fusel.native.target import host_target
-from fusel.native.types import F32, POINTER
-from fusel.native.unit import Unit
+from fusel.runtime.resources import choose_threads
 from fusel.runtime.thunks import ConditionalThunk, KernelThunk, ParallelThunk, Thunk, WhileThunk
 
-CHAINS, TRIPS = 12, 1_000_000
 
-
+@cache
 def peak_flops() -> float:
-    """Of independent f32 multiply-adds on one core, times the number of cores."""
-    unit = Unit(host_target())
-    f, vector = unit.define("spin", [POINTER], is_exported=True), F32.vector(unit.target.vector_bytes // 4)
-    (memory,) = f.parameters
-    x = f.load(vector, memory)
-    totals = [f.variable(f.load(vector, memory, n)) for n in range(CHAINS)]
-    with f.loop(0, TRIPS):
-        for total in totals:
-            total.set(f.multiply_add(x, x, total.get()))
-    for n, total in enumerate(totals):
-        f.store(total.get(), memory, n * vector.lanes)
-    library = Library(emit_object(unit.text(), unit.target), ["spin"])
-    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("spin"))
-    zeros = np.zeros(CHAINS * vector.lanes, np.float32)
-    seconds = min(timeit.repeat(lambda: spin(zeros.ctypes.data), number=1, repeat=1000))
-    return 2 * CHAINS * vector.lanes * TRIPS / seconds * (os.cpu_count() or 1)
+    """Of independent f32 multiply-adds on one core, times the number of threads."""
+    return 2 * f32_lanes() / multiply_add_seconds(SATURATING_CHAINS) * choose_threads(None)
 
 
 def streaming_seconds(byte_count: int) -> float:
@@ -61,11 +45,11 @@ def _total(thunk: Thunk, field: str) -> int:
     return min(parts) if isinstance(thunk, ConditionalThunk) else sum(parts)
 
 
-def floor_seconds(text: str, peak: float) -> float:
-    module = fusel.parse(text)
+def floor_seconds(program: Program) -> float:
+    module = fusel.parse(jax.jit(program.function, keep_unused=True).lower(*program.arguments).as_text("hlo"))
     thunks = Compilation(module, CpuBackend()).thunks.thunks
     arguments = sum(parameter.shape.byte_size for parameter in module.entry.parameters)
     streaming = streaming_seconds(
         min(arguments, _total(thunks, "bytes_moved")) + module.entry.root.shape.byte_size
     )
-    return max(streaming, _total(thunks, "flops") / peak)
+    return max(streaming, _total(thunks, "flops") / peak_flops())

@@ -6,7 +6,6 @@ XLA's time over fusel's, so above 1 is a win.
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,8 +14,8 @@ from statistics import geometric_mean
 from typing import Any
 
 import jax
-from run import Times, check, race, timed
-from workloads import WORKLOADS
+from suites.kernels import SUITE
+from timing import check, race, timed
 
 import fusel
 
@@ -24,8 +23,8 @@ TESTS = Path(__file__).parents[1] / "tests" / "backends" / "cuda"
 COLUMNS = ("Workload", "XLA (ms)", "fusel (ms)", "XLA compile (ms)", "fusel compile (ms)", "Run ratio")
 
 
-def measure(function: Callable[..., Any], arguments: tuple[Any, ...], gpu: Any) -> tuple[Times, Times]:
-    """The times to run and to compile."""
+def measure(function: Callable[..., Any], arguments: tuple[Any, ...], gpu: Any) -> list[float]:
+    """The seconds of XLA and of fusel to run, and then to compile."""
     jitted, placed = jax.jit(function, keep_unused=True), jax.device_put(arguments, gpu)
     text = jitted.trace(*arguments).lower(lowering_platforms=("cpu",)).as_text("hlo")
     xla_seconds, theirs = timed(jitted.lower(*placed).compile)
@@ -33,15 +32,14 @@ def measure(function: Callable[..., Any], arguments: tuple[Any, ...], gpu: Any) 
     arrays = jax.tree.leaves(placed)
     check(ours(*arrays), theirs(*placed))
     running = race(lambda: jax.block_until_ready(theirs(*placed)), lambda: ours(*arrays))
-    return running, Times(xla_seconds, fusel_seconds)
+    return [*running, xla_seconds, fusel_seconds]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression over family/name")
     pattern = parser.parse_args().pattern
-    builders = {f"{family}/{name}": build for name, (family, build) in WORKLOADS.items()}
-    chosen = [name for name in builders if re.search(pattern, name)]
+    chosen = SUITE.matching(pattern)
     if not chosen:
         parser.error(f"no workload matches {pattern!r}")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or XLA would take most of the memory.
@@ -58,15 +56,15 @@ def main() -> int:
     print(f"jax {jax.__version__}, {gpu.device_kind}\n")
     print(f"| {' | '.join(COLUMNS)} |\n|---|{'---:|' * (len(COLUMNS) - 1)}")
     ratios = []
-    for name in chosen:
+    for workload in chosen:
         try:
-            running, compiling = measure(*builders[name](), gpu)
+            figures = measure(*workload.builder(), gpu)
         except (AssertionError, fusel.FuselError) as error:
-            print(f"| {name:28} | FAILS: {' '.join(str(error).split())[:200]} |", flush=True)
+            print(f"| {workload.label:28} | FAILS: {' '.join(str(error).split())[:200]} |", flush=True)
             continue
-        ratios.append(running.ratio)
-        times = " | ".join(f"{seconds * 1e3:.3f}" for seconds in (*running, *compiling))
-        print(f"| {name:28} | {times} | **{running.ratio:.2f}** |", flush=True)
+        ratios.append(figures[0] / figures[1])
+        times = " | ".join(f"{seconds * 1e3:.3f}" for seconds in figures)
+        print(f"| {workload.label:28} | {times} | **{ratios[-1]:.2f}** |", flush=True)
     if ratios:
         print(f"\nrun {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
     return int(status != 0 or len(ratios) < len(chosen))

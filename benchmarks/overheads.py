@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from workloads import WORKLOADS
+from suites.kernels import transformer_train_step
 
 import fusel
 
@@ -17,7 +17,7 @@ def best(call: Callable[[], object], repeat: int, number: int = 1) -> float:
 
 
 def time_cache() -> None:
-    function, arguments = WORKLOADS["transformer_train_step"][1]()
+    function, arguments = transformer_train_step()
     text = jax.jit(function, keep_unused=True).lower(*arguments).as_text("hlo")
     for form, program in ("text", text), ("a module", fusel.parse(text)):
         with tempfile.TemporaryDirectory() as os.environ["FUSEL_CACHE_DIR"]:

@@ -1,130 +1,146 @@
-"""Time fusel beside XLA:CPU on the workloads, after checking that their results agree.
+"""Time fusel beside XLA:CPU, as two backends of one JAX process, after checking that their results agree.
 
-A ratio is XLA's time over fusel's, so above 1 is a win. Compile time runs from the lowered program to
-an executable, and run time is the median of calls that alternate between the two compilers.
-The output is the Markdown table of docs/performance.md.
+A ratio is XLA's figure over fusel's, so above 1 is a win. Run time is the median of calls that alternate
+between the two. Compile time runs from the lowered program to an executable, with caches off, and includes
+what the first call takes beyond two later ones. The output is Markdown, and the exit status is 1 if a
+workload fails.
 """
 
 import argparse
 import os
 import re
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean, median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import jax
 import numpy as np
+import results
+import tables
 from chart import draw
 from floors import floor_seconds, peak_flops
-from workloads import WORKLOADS
+from results import Figures, Row
+from suites import SUITES
+from suites.registry import MissingLibraryError, Program, Suite, Workload
+from timing import Call, caller, check, race, timed
 
-import fusel
-
-ROUNDS, CALLS = 5, 4
-COLUMNS = (
-    *("Workload", "XLA (ms)", "fusel (ms)", "Floor (ms)", "Ratio", "XLA compile (ms)", "fusel compile (ms)"),
-    *("XLA temporaries (KiB)", "Arena (KiB)", "Per thread (KiB)"),
-)
+from fusel.native.target import host_target
+from fusel.runtime.resources import choose_threads
 
 
-class Times(NamedTuple):
-    xla: float
-    fusel: float
+class Entrant(NamedTuple):
+    """A program that one engine has compiled, and run once."""
 
-    @property
-    def ratio(self) -> float:
-        return self.xla / self.fusel
+    call: Call
+    first_result: Any
+    first_seconds: float
+    compile_seconds: float
+    temporary_bytes: int
 
-
-class Row(NamedTuple):
-    run: Times
-    floor: float
-    compile: Times
-    xla_bytes: int
-    memory: Any
-
-    def __str__(self) -> str:
-        times = (f"{seconds * 1e3:.2f}" for seconds in (*self.run, self.floor))
-        compiling = (f"{seconds * 1e3:.0f}" for seconds in self.compile)
-        sizes = (self.xla_bytes, self.memory.arena_bytes, self.memory.per_thread_bytes)
-        return " | ".join([*times, f"**{self.run.ratio:.2f}**", *compiling, *(str(n >> 10) for n in sizes)])
+    def figures(self, run_seconds: float) -> Figures:
+        put_off = max(0, self.first_seconds - 2 * run_seconds)
+        return Figures(run_seconds, self.compile_seconds + put_off, self.temporary_bytes)
 
 
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
+def enter(program: Program, platform: str) -> Entrant:
+    placed = jax.device_put(program.arguments, jax.devices(platform)[0])
+    # A new function, or JAX would hand back what it compiled for an earlier entrant or workload.
+    jitted = jax.jit(lambda *arguments: program.function(*arguments), donate_argnums=program.donate)
+    compile_seconds, compiled = timed(jitted.lower(*placed).compile)
+    call = caller(compiled, placed, program.carry)
+    first_seconds, result = timed(call)
+    if program.carry:  # The next call will overwrite it.
+        result = jax.tree.map(np.array, program.checked(result))
+    return Entrant(
+        call, result, first_seconds, compile_seconds, compiled.memory_analysis().temp_size_in_bytes
+    )
 
 
-def race(*calls: Callable[[], Any]) -> Times:
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, seconds in zip(calls, samples, strict=True):
-            time.sleep(0.01)  # Lets the other compiler's threads stop spinning.
-            call()
-            seconds += [timed(call)[0] for _ in range(CALLS)]
-    return Times(*map(median, samples))
+def measure(suite: Suite, workload: Workload) -> dict[str, Any]:
+    """The fields of its row."""
+    with jax.enable_x64(workload.x64):
+        program = workload.build()
+        entrants = [enter(program, "cpu"), enter(program, "fusel")]
+        if suite.shows_one_thread:
+            with patch.dict(os.environ, FUSEL_THREADS="1"):
+                entrants.append(enter(program, "fusel"))
+        xla, fusel = entrants[:2]
+        for entrant in entrants[1:]:
+            check(entrant.first_result, xla.first_result, workload.tolerance)
+        seconds = race(*(entrant.call for entrant in entrants))
+        if not program.carry:  # Later calls have to agree too, and to have left the first result alone.
+            for result in fusel.first_result, fusel.call():
+                check(result, xla.first_result, workload.tolerance)
+        return {
+            "xla": xla.figures(seconds[0]),
+            "fusel": fusel.figures(seconds[1]),
+            "one_thread_seconds": seconds[2] if suite.shows_one_thread else None,
+            "floor_seconds": floor_seconds(program) if suite.shows_floor else None,
+            "peak_flops": peak_flops() if suite.shows_floor else None,
+        }
 
 
-def check(results: Any, references: Any) -> None:
-    for result, reference in zip(jax.tree.leaves(results), jax.tree.leaves(references), strict=True):
-        expected = np.asarray(reference)
-        tolerance = 0 if expected.dtype.kind in "biu" else 2e-4 * np.abs(expected).max(initial=0)
-        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, strict=True)
+def measure_all(suites: Sequence[Suite], pattern: str) -> Iterator[Row]:
+    os.environ["FUSEL_CACHE"] = "0"
+    jax.config.update("jax_platforms", "cpu,fusel")
+    jax.config.update("jax_enable_compilation_cache", False)
+    for platform in "cpu", "fusel":  # Loads both compilers.
+        enter(Program(lambda x: x + 1, (np.ones(4, np.float32),)), platform)
+    machine = f"jax {jax.__version__} on {choose_threads(None)} threads of {host_target().cpu}"
+    for suite in suites:
+        for workload in suite.matching(pattern):
+            row = Row(suite.name, workload.label, machine)
+            try:
+                row = replace(row, **measure(suite, workload))
+            except MissingLibraryError as error:
+                row = replace(row, missing_library=str(error))
+            except Exception as error:
+                row = replace(row, failure=tables.describe_failure(error))
+            yield row
 
 
-def measure(function: Callable[..., Any], arguments: tuple[Any, ...], peak: float) -> Row:
-    lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    text, arrays, placed = lowered.as_text("hlo"), jax.tree.leaves(arguments), jax.device_put(arguments)
-    xla_seconds, theirs = timed(lowered.compile)
-    fusel_seconds, ours = timed(lambda: fusel.compile(text))
-    check(ours(*arrays), theirs(*placed))
-    running = race(lambda: jax.block_until_ready(theirs(*placed)), lambda: ours(*arrays))
-    xla_bytes = theirs.memory_analysis().temp_size_in_bytes
-    return Row(running, floor_seconds(text, peak), Times(xla_seconds, fusel_seconds), xla_bytes, ours.memory)
-
-
-def summarize(rows: list[Row]) -> None:
-    running = [row.run.ratio for row in rows]
-    compiling = geometric_mean(row.compile.ratio for row in rows)
-    print(f"\nrun {geometric_mean(running):.2f}x, worst {min(running):.2f}x, compile {compiling:.2f}x")
-    ours, theirs = sum(row.memory.arena_bytes for row in rows), sum(row.xla_bytes for row in rows)
-    waste = max(row.memory.arena_bytes / max(1, row.memory.peak_live_bytes) for row in rows)
-    print(f"arenas {ours >> 20} MiB against XLA's {theirs >> 20} MiB; at most {waste:.2f}x the live peak")
+def select(saved: Sequence[Row], suites: Sequence[Suite], pattern: str) -> list[Row]:
+    matching = [row for row in saved if re.search(pattern, row.label)]
+    return [row for suite in suites for row in matching if row.suite == suite.name]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression over family/name")
-    parser.add_argument("--chart", type=Path, help="write the run ratios here, as SVG")
+    parser.add_argument("pattern", nargs="?", default="", type=re.compile, help="a regex over family/name")
+    parser.add_argument("--suite", action="append", choices=SUITES, help="may be repeated; by default, all")
+    parser.add_argument("--save", type=Path, metavar="JSON", help="write the rows here, as they are measured")
+    parser.add_argument(
+        "--load", type=Path, metavar="JSON", nargs="+", help="show saved rows, and run nothing"
+    )
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the run ratios here")
     options = parser.parse_args()
-    pattern = options.pattern
-    builders = {f"{family}/{name}": build for name, (family, build) in WORKLOADS.items()}
-    chosen = [name for name in builders if re.search(pattern, name)]
-    if not chosen:
-        parser.error(f"no workload matches {pattern!r}")
-    os.environ["FUSEL_CACHE"] = "0"  # Compile times are those of compiling.
-    jax.config.update("jax_platforms", "cpu")
-    peak = peak_flops()
-    measure(lambda x: x + 1, (np.ones(4, np.float32),), peak)  # Loads both compilers.
-
-    print(f"jax {jax.__version__}, {os.cpu_count()} CPUs, peak {peak / 1e9:.0f} GFLOP/s\n")
-    print(f"| {' | '.join(COLUMNS)} |\n|---|{'---:|' * (len(COLUMNS) - 1)}")
-    rows: dict[str, Row] = {}
-    for name in chosen:
+    suites = [suite for name, suite in SUITES.items() if name in (options.suite or SUITES)]
+    pattern = options.pattern.pattern
+    if options.load:
         try:
-            rows[name] = measure(*builders[name](), peak)
-            print(f"| {name:28} | {rows[name]} |", flush=True)
-        except (AssertionError, fusel.FuselError) as error:
-            print(f"| {name:28} | FAILS: {' '.join(str(error).split())[:200]} |", flush=True)
-    if rows:
-        summarize(list(rows.values()))
-    if rows and options.chart:
-        options.chart.write_text(draw({name: row.run.ratio for name, row in rows.items()}))
-    return int(len(rows) < len(chosen))
+            source = select(results.load(options.load), suites, pattern)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"--load takes files that --save wrote: {tables.describe_failure(error)}")
+    else:
+        source = measure_all(suites, pattern)
+
+    rows: list[Row] = []
+    for row in source:
+        if not rows or rows[-1].suite != row.suite:
+            print(tables.suite_header(SUITES[row.suite]))
+        print(tables.suite_line(row), flush=True)
+        rows.append(row)
+        if options.save:
+            results.save(rows, options.save)
+    if not rows:
+        parser.error(f"no workload matches {pattern!r}")
+    print(tables.summary(rows))
+    if options.chart:
+        options.chart.write_text(draw(rows))
+    return int(any(row.failure for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,16 @@
 """The benchmark programs, at full size, against XLA."""
 
-import runpy
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
+from suites.kernels import SUITE
 
 import fusel
 
-WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["WORKLOADS"]
 
-
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", SUITE.workloads)
 def test_workload_agrees_with_xla_in_a_tight_arena(name):
-    function, arguments = WORKLOADS[name][1]()
+    function, arguments = SUITE.workloads[name].builder()
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
     program = fusel.compile(lowered.as_text("hlo"))
     results = jax.tree.leaves(program(*jax.tree.leaves(arguments)))

@@ -8,7 +8,7 @@ import jax
 
 import fusel
 
-_SOURCE = Path(__file__).parents[3] / "benchmarks" / "workloads.py"
+_SOURCE = Path(__file__).parents[3] / "benchmarks" / "suites" / "kernels.py"
 # Each size shrinks the same way wherever it is written, so the shapes still fit together.
 _SMALLER = {
     32: 8,
@@ -50,7 +50,7 @@ def builders(is_reduced):
         if isinstance(node, ast.Constant) and type(node.value) is int:
             node.value = _SMALLER.get(node.value, node.value)
     exec(compile(tree, _SOURCE, "exec"), namespace)
-    return {name: build for name, (_, build) in namespace["WORKLOADS"].items()}
+    return {name: workload.builder for name, workload in namespace["SUITE"].workloads.items()}
 
 
 def lowered(name, is_reduced):

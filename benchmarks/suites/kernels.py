@@ -1,36 +1,14 @@
-"""The fixed benchmark suite: 32 JAX programs in four families.
-
-`WORKLOADS[name]` is `(family, build)`; `build()` returns `(function, numpy_arguments)`.
-Sizes and programs are fixed, so that figures stay comparable between releases.
-"""
+"""Kernels: short programs in four families, each bound by one thing."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-WORKLOADS = {}
+from suites.arrays import integers, normal, raw_key, weights
+from suites.registry import Suite
 
-
-def workload(family):
-    def register(build):
-        WORKLOADS[build.__name__] = (family, build)
-        return build
-
-    return register
-
-
-def normal(*shape, scale=1.0, seed=0):
-    rng = np.random.default_rng([seed, *shape])
-    return (rng.standard_normal(shape) * scale).astype(np.float32)
-
-
-def integers(high, *shape, seed=0):
-    return np.random.default_rng([seed, *shape]).integers(0, high, shape, dtype=np.int32)
-
-
-def weights(*shape, seed=0):
-    return normal(*shape, scale=float(np.prod(shape[:-1])) ** -0.5, seed=seed)
+SUITE = Suite("kernels", "Kernels", shows_floor=True)
 
 
 def normalize(x):
@@ -48,7 +26,7 @@ def rk4_step(field, y, dt):
 # Loops: long sequences of small steps.
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def ode_rk4():
     def run(y0, mu):
         def field(y):
@@ -59,7 +37,7 @@ def ode_rk4():
     return run, (np.float32([1, 0, 0]), np.float32(1.5))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def neural_ode_grad():
     def loss(params, y0):
         def field(y):
@@ -71,7 +49,7 @@ def neural_ode_grad():
     return jax.value_and_grad(loss), ((weights(8, 32), weights(32, 8)), normal(8))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def kalman_filter():
     def run(a, h, observations):
         def step(state, z):
@@ -86,7 +64,7 @@ def kalman_filter():
     return run, (0.5 * weights(6, 6), normal(3, 6), normal(3000, 3))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def hmm_forward():
     def run(transition, emission, symbols):
         def step(alpha, symbol):
@@ -98,7 +76,7 @@ def hmm_forward():
     return run, (normal(16, 16), normal(50, 16), integers(50, 5000))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def lstm_sequence():
     def run(w, u, xs):
         def step(state, x):
@@ -113,7 +91,7 @@ def lstm_sequence():
     return run, (weights(32, 256), weights(64, 256), normal(2000, 32))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def langevin_sampler():
     def run(features, labels, key):
         def energy(w):
@@ -126,10 +104,10 @@ def langevin_sampler():
 
         return lax.scan(step, jnp.zeros(10), jax.random.split(key, 2000))[1]
 
-    return run, (normal(200, 10), integers(2, 200).astype(np.float32), np.uint32([0, 7]))
+    return run, (normal(200, 10), integers(2, 200).astype(np.float32), raw_key(7))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def edit_distance():
     def run(a, b):
         def next_row(row, letter):
@@ -146,7 +124,7 @@ def edit_distance():
     return run, (integers(4, 600), integers(4, 700))
 
 
-@workload("loops")
+@SUITE.workload("loops")
 def q_learning():
     def run(table, successor, reward, actions):
         def step(carry, action):
@@ -170,12 +148,12 @@ def q_learning():
 # Fusion: bound by memory or by elementary functions.
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def bias_gelu():
     return lambda x, b: jax.nn.gelu(x + b), (normal(2048, 2048), normal(2048))
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def layer_norm_grad():
     def run(x, gain, cotangent):
         y, pullback = jax.vjp(lambda x, gain: normalize(x) * gain, x, gain)
@@ -184,12 +162,12 @@ def layer_norm_grad():
     return run, (normal(4096, 768), normal(768), normal(4096, 768, seed=1))
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def softmax():
     return jax.nn.softmax, (normal(4096, 1024),)
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def adam_update():
     def run(p, g, m, v):
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
@@ -199,7 +177,7 @@ def adam_update():
     return run, (normal(n), normal(n, seed=1), normal(n, seed=2), normal(n, seed=3) ** 2)
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def black_scholes():
     def run(spot, strike, years):
         spread = 0.3 * jnp.sqrt(years)
@@ -210,7 +188,7 @@ def black_scholes():
     return run, tuple(np.exp(normal(1_000_000, scale=0.3, seed=s)) for s in range(3))
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def heat_stencil():
     def step(_, u):
         around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
@@ -219,7 +197,7 @@ def heat_stencil():
     return lambda u: lax.fori_loop(0, 50, step, u), (normal(512, 512),)
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def nbody_forces():
     def run(position, mass):
         delta = position[None] - position[:, None]
@@ -229,25 +207,25 @@ def nbody_forces():
     return run, (normal(1500, 3), normal(1500) ** 2)
 
 
-@workload("fusion")
+@SUITE.workload("fusion")
 def random_normal():
-    return lambda key: jax.random.normal(key, (1_000_000,)), (np.uint32([0, 3]),)
+    return lambda key: jax.random.normal(key, (1_000_000,)), (raw_key(3),)
 
 
 # Dense: bound by multiply-adds.
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def matmul():
     return jnp.matmul, (normal(1024, 1024), weights(1024, 1024, seed=1))
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def small_batched_matmul():
     return jnp.matmul, (normal(20_000, 6, 6), normal(20_000, 6, 6, seed=1))
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def mlp_train_step():
     def loss(params, x, labels):
         for w in params[:-1]:
@@ -268,7 +246,7 @@ def causal_attention(q, k, v):
     return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(visible, scores, -1e9)), v)
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def attention():
     return causal_attention, tuple(normal(1024, 8, 64, seed=s) for s in range(3))
 
@@ -278,7 +256,7 @@ def transformer_layers(count, width):
     return [[weights(*shape, seed=layer) for shape in shapes] for layer in range(count)]
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def transformer_train_step():
     def loss(layers, x):
         for qkv, out, up, down in layers:
@@ -290,7 +268,7 @@ def transformer_train_step():
     return jax.value_and_grad(loss), (transformer_layers(4, 256), normal(128, 256))
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def transformer_decode():
     def run(layers, cache, x, position):
         for index, (qkv, out, up, down) in enumerate(layers):
@@ -313,7 +291,7 @@ def convolve(x, kernel, stride=1):
     )
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def convnet_inference():
     def run(blocks, x):
         for full, depthwise, pointwise in blocks:
@@ -325,7 +303,7 @@ def convnet_inference():
     return run, ([[weights(*s, seed=b) for s in shapes] for b in range(4)], normal(2, 56, 56, 64))
 
 
-@workload("dense")
+@SUITE.workload("dense")
 def convnet_train_step():
     def loss(kernels, x):
         for kernel in kernels:
@@ -340,27 +318,27 @@ def convnet_train_step():
 # Movement: sorting, indexing and reordering.
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def argsort():
     return jnp.argsort, (normal(300_000),)
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def top_k():
     return lambda x: lax.top_k(x, 40), (normal(64, 50_000),)
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def cumulative_sum():
     return lambda x: jnp.cumsum(x, 1), (normal(256, 8192),)
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def embedding_bag():
     return lambda table, ids: table[ids].sum(1), (normal(50_000, 64), integers(50_000, 2048, 32))
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def message_passing():
     def run(nodes, senders, receivers, strength):
         return jax.ops.segment_sum(nodes[senders] * strength[:, None], receivers, len(nodes))
@@ -369,12 +347,12 @@ def message_passing():
     return run, (normal(10_000, 32), *edges, normal(200_000))
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def transpose():
     return lambda x: x.transpose(0, 3, 1, 2), (normal(16, 56, 56, 96),)
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def max_pool_grad():
     def loss(x):
         pooled = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
@@ -383,7 +361,7 @@ def max_pool_grad():
     return jax.grad(loss), (normal(8, 64, 64, 32),)
 
 
-@workload("movement")
+@SUITE.workload("movement")
 def spectrogram():
     def run(signal):
         frames = signal[jnp.arange(2000)[:, None] * 128 + jnp.arange(512)]
