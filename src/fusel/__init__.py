@@ -19,10 +19,11 @@ __all__ = [
     "load",
     "load_executable",
     "parse",
+    "profile",
 ]
 
 if TYPE_CHECKING:
-    from fusel.api import ModuleGroup, compile, evaluate, export, jit, load_executable
+    from fusel.api import ModuleGroup, compile, evaluate, export, jit, load_executable, profile
     from fusel.reading import load, parse
 else:
 

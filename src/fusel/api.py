@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fusel.compiler.driver import Program
     from fusel.compiler.export import Export
     from fusel.jax.function import Jitted
+    from fusel.report.session import Session
 
 Result = TypeVar("Result")
 Positions = int | Sequence[int] | None
@@ -65,6 +66,13 @@ def compile(module: Module | str | bytes, device: str = "cpu", threads: int | No
     if is_sharded(source):
         warnings.warn(AUTOMATIC_NOTICE, stacklevel=2)
     return program
+
+
+def profile(*, nan: bool = False) -> Session:
+    """A block whose programs are timed by line, as by `fusel profile`. With `nan`, it stops at a NaN."""
+    from fusel.report.session import Session
+
+    return Session(nan=nan)
 
 
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Program:

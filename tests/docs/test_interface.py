@@ -78,9 +78,9 @@ def test_the_commands_are_those_of_the_help():
 @pytest.mark.parametrize("name", main.commands)
 def test_a_command_has_exactly_the_listed_options_and_choices(name):
     usage = " ".join(usage for usage in listed(API, "Commands") if usage.split()[0] == name)
-    if name != "cluster":
-        usage += " " + re.search(r"All but `cluster` also take `(.*?)`", prose(API))[1]
-    values = dict(re.findall(r"(--?[a-z]+) ?([\w|]*)", usage))
+    if name not in ("cluster", "profile"):
+        usage += " " + re.search(r"All but `cluster` and `profile` also take `(.*?)`", prose(API))[1]
+    values = dict(re.findall(r"(--?[a-z][a-z-]*) ?([\w|]*)", usage))
     for option in main.commands[name].params:
         if isinstance(option, click.Option):
             shown = [values.pop(spelling) for spelling in option.opts if spelling in values]

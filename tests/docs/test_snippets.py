@@ -32,6 +32,7 @@ CANNOT_RUN = re.compile(
     r"""^(pip|make)\b                  # Installs, or runs this suite.
       | \bpython\ (benchmarks|tools)/  # Takes minutes.
       | device[ =]"?cuda               # Needs a GPU.
+      | \bprofile\ -o\b                 # Takes seconds, and tests/report does the same.
       | ^import\ keras$                # Needs TensorFlow.
     """,
     re.VERBOSE | re.MULTILINE,
@@ -50,7 +51,7 @@ def clone(tmp_path, monkeypatch):
 def run_command(line):
     """The exit status, and all that was printed."""
     words = shlex.split(line, comments=True)
-    if words[0] == "fusel" and not {"|", ">", "<", "&&"} & set(words):
+    if words[0] == "fusel" and not {"profile", "|", ">", "<", "&&"} & set(words):
         result = CliRunner().invoke(main, words[1:], catch_exceptions=False)
         return result.exit_code, result.output
     assert "mpiexec" not in words, "the default launcher listens on the network"

@@ -1,5 +1,7 @@
 """The three kinds of page, used as a person would in headless Chromium."""
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from support.browser import CHROMIUM, Browser
 from support.pages import DEADLOCK, LAYER, diamond, page_of
@@ -7,6 +9,8 @@ from support.pages import DEADLOCK, LAYER, diamond, page_of
 import fusel
 from fusel.cli.pages import explain_model
 from fusel.report.page import Graph, Node, Page, Pane, Panes, Tab
+from fusel.report.script_page import script_page
+from fusel.report.summary import Summary
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
@@ -80,6 +84,40 @@ def test_selecting_a_kernel_marks_its_instructions_and_shows_its_reasons_and_cod
     browser.click("circle", "product")
     browser.click("aside button", "Show in the graph")
     assert browser.texts(".selected .title") == ["dot"]
+
+
+def test_search_matches_whole_lines_and_keeps_its_hits(show, browser):
+    show(page_of(LAYER.replace("source_line=9", "source_line=30")))
+    browser.type("nav input", "net.py:3")
+    assert browser.texts(".hits a") == ["minus", "grown"]
+    assert browser.texts(".hits .line") == ["net.py:3", "net.py:3-4"]
+    browser.click(".hits a", "grown")
+    assert (browser.texts(".panel h2"), len(browser.texts(".hits a"))) == (["grown"], 2)
+    browser.evaluate("findText('5-30')")
+    assert browser.texts(".hits a").count("product") == 2
+
+
+def test_a_graph_opens_with_nothing_cut_off(show, browser):
+    nodes = [Node(f"v{n}", "add", "f32[]", [n - 1] * bool(n)) for n in range(60)]
+    show(
+        Page("chain", "", "", tabs=[Tab("Graph", [Panes([Pane("All", [0])])])], graphs=[Graph("main", nodes)])
+    )
+    assert browser.evaluate("""(({scrollHeight, clientHeight, scrollWidth, clientWidth}) =>
+        scrollHeight <= clientHeight && scrollWidth <= clientWidth)(document.querySelector('.viewport'))""")
+
+
+def test_a_profiles_page_leads_from_a_line_to_its_kernel_and_its_stack(show, browser):
+    def wave(x):
+        return jnp.sin(x[:, None] * x).sum(axis=1)
+
+    with fusel.profile() as profile:
+        fusel.jit(lambda x: wave(x))(np.ones(500, np.float32))
+    show(script_page(Summary(profile._watched)))
+    assert any("jnp.sin" in text for text in browser.texts(".timed .code"))
+    browser.click(".timed .kernels a")
+    browser.click(".panel a", "sine")
+    browser.click("summary")
+    assert len([frame for frame in browser.texts("details div") if "test_in_browser.py" in frame]) >= 2
 
 
 def test_the_steps_of_a_deadlock_are_marked(show, browser):

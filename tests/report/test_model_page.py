@@ -64,3 +64,9 @@ def test_a_marked_graph_is_shown_as_it_is(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_min_cluster_size=100")
     assert figures(explain_model(path, None, ()))["clusters"] == "0"
     assert colours(explain_model(marked, None, ())) == CLUSTERS
+
+
+def test_an_output_is_named_by_its_tensor(tmp_path):
+    (tmp_path / "graph.pbtxt").write_text(diamond())
+    page = explain_model(str(tmp_path / "graph.pbtxt"), None, ["b4:0"])
+    assert [node.name for graph in page.graphs for node in graph.nodes if node.op == "output"] == ["b4:0"] * 2

@@ -54,7 +54,7 @@ def test_a_kernel_and_the_instructions_that_it_computes_point_at_each_other(laye
 def test_a_kernel_says_why_it_stops_and_where_it_came_from(layer):
     found = facts(pane_nodes(layer, 1)["grown"])
     assert found["Why fusion stopped here"][0].startswith("grown is stored: ")
-    assert found["Source"] == ["net.py:3-4"]
+    assert pane_nodes(layer, 1)["grown"].source == "net.py:3-4"
     assert facts(pane_nodes(layer, 1)["ordered"])["Why it is not fused"] == ["sort has a routine of its own"]
 
 
@@ -89,7 +89,43 @@ def test_the_roofline_places_a_kernel_by_its_flops_for_each_byte(layer):
 def test_memory_over_time_agrees_with_the_compiled_program(layer):
     arena, memory = blocks(layer, "Memory")[0], fusel.compile(LAYER).memory
     assert (arena.byte_size, max(arena.live_bytes)) == (memory.arena_bytes, memory.peak_live_bytes)
-    assert {row["Written by"] for row in tables(layer, "Memory")[1]} == {"grown", "ordered"}
+    alive = {(row["Value"], row["Shape"], row["Source"]) for row in tables(layer, "Memory")[1]}
+    assert alive >= {("grown", "f32[64,64]", "net.py:4"), ("ordered", "f32[64,64]", "")}
+    assert arena.live_bytes[arena.peak] == memory.peak_live_bytes
+
+
+def test_neighbouring_kernels_both_say_why_they_are_apart(layer):
+    nodes = pane_nodes(layer, 1)
+    reasons = {
+        name: facts(nodes[name])["Why it is apart from its neighbours"] for name in ("grown", "ordered")
+    }
+    assert reasons["grown"] == ["ordered", "ordered has a routine of its own"]
+    assert reasons["ordered"][::2] == ["grown", "product"]
+
+
+def test_each_result_of_a_kernel_has_its_own_name_at_the_peak():
+    page = page_of("""
+    less { a = f32[] parameter(0) b = f32[] parameter(1) ROOT c = pred[] compare(a, b), direction=LT }
+    add { a = f32[] parameter(0) b = f32[] parameter(1) ROOT c = f32[] add(a, b) }
+    ENTRY main {
+      x = f32[300,1020] parameter(0)
+      zero = f32[] constant(0)
+      grown = f32[300,1020] exponential(x)
+      total = f32[300] reduce(grown, zero), dimensions={1}, to_apply=add
+      first = f32[300,1020] sort(grown), dimensions={0}, to_apply=less
+      wave = f32[300] sine(total)
+      wide = f32[300,1020] broadcast(wave), dimensions={0}
+      ROOT r = f32[300,1020] add(first, wide)
+    }""")
+    rows = {row["Value"]: row["Shape"] for row in tables(page, "Memory")[1]}
+    assert rows["grown"] == "f32[300,1020]" and len(rows) == len(tables(page, "Memory")[1])
+
+
+def test_the_kernels_times_add_up_to_the_calls(layer):
+    shares = [float(row["Share of the time"].rstrip("%")) for row in tables(layer, "Kernels")[0]]
+    assert sum(shares) == pytest.approx(100, abs=0.3)
+    assert "timed in a call" in blocks(layer, "Kernels")[1].text
+    assert [line.number for line in blocks(layer, "Source")[1].lines] == [3, 4, 9]
 
 
 def test_the_changes_of_the_passes_add_up(layer):
@@ -104,7 +140,7 @@ def test_equal_fusions_share_code_but_keep_their_own_source_lines(tmp_path):
     nodes = pane_nodes(page_of(fusel.load(tmp_path / "twice.hlo")), 1)
     first, second = facts(nodes["a"]), facts(nodes["b"])
     assert first["Assembly"] == second["Assembly"]
-    assert (first["Source"], second["Source"]) == (["twice.hlo:4"], ["twice.hlo:5"])
+    assert (nodes["a"].source, nodes["b"].source) == ("twice.hlo:4", "twice.hlo:5")
 
 
 def test_instructions_of_one_name_are_told_apart_and_the_module_is_left_alone():

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -112,6 +113,7 @@ def main() -> None:
 @click.option("--output", "-o", type=click.Path(), help="Save the results in this .npz file.")
 @click.option("--check", is_flag=True, help="Compare the results with the reference interpreter's.")
 @click.option("--profile", is_flag=True, help="Show the time, GFLOP/s and GB/s of each instruction.")
+@click.option("--nan", is_flag=True, help="Stop at the first NaN that is made and reaches a result.")
 @click.option("--trace", type=click.Path(), help="Save a timeline of the run in this file, for Perfetto.")
 @click.option(
     "--device",
@@ -131,6 +133,7 @@ def run(
     output: str | None,
     check: bool,
     profile: bool,
+    nan: bool,
     trace: str | None,
     device: str,
     replicas: int | None,
@@ -146,7 +149,8 @@ def run(
 
         if len(files) > 1 or profile or trace is not None or replicas or mpi or shapes or device != "cpu":
             raise ArgumentError("a model runs alone, with --input, --output, --check, --signature or --fetch")
-        run_model(files[0], signature, fetches, input_paths, output, check)
+        with _finding_nans(nan):
+            run_model(files[0], signature, fetches, input_paths, output, check)
         return
     if signature is not None or fetches:
         raise ArgumentError("--signature and --fetch are for a TensorFlow model")
@@ -175,13 +179,15 @@ def run(
         for note in filter(None, (plan.notice, random_notice)) if ranks.is_first else ():
             click.echo(f"fusel: note: {note}", err=True)
         if plan.is_solitary and not mpi:
-            program = compile_module(plan.modules[0], device=device)
+            with _finding_nans(nan, device):
+                program = compile_module(plan.modules[0], device=device)
+                results = [program(*arguments[0])] if nan or not (profile or trace is not None) else []
             timings = program.profile(*arguments[0]) if profile or trace is not None else None
-            results = [program(*arguments[0]) if timings is None else timings.result]
+            results = results if timings is None else [timings.result]
         elif device != "cpu":
             raise ArgumentError(f"--device {device} is for a program on one device")
-        elif profile or trace is not None:
-            raise ArgumentError("--profile and --trace are for a program on one device")
+        elif profile or nan or trace is not None:
+            raise ArgumentError("--nan, --profile and --trace are for a program on one device")
         else:
             from fusel.distributed.program import GroupProgram
 
@@ -211,6 +217,29 @@ def run(
                 where = f" on device {number}" if len(results) > 1 else ""
                 raise ExecutionError(f"the check against the interpreter failed{where}: {difference}")
         click.echo("check: the results agree with the interpreter's")
+
+
+def _finding_nans(is_wanted: bool, device: str = "cpu") -> AbstractContextManager[object]:
+    if not is_wanted:
+        return nullcontext()
+    if device != "cpu":
+        raise ArgumentError("--nan is for a program on the CPU")
+    from fusel.report.session import Session
+
+    return Session(nan=True, is_printed=False, defers=False)
+
+
+@main.command("profile", context_settings={"allow_interspersed_args": False})
+@click.option("--output", "-o", type=click.Path(), help="Also write this HTML page.")
+@click.option("--nan", is_flag=True, help="Stop at the first NaN that is made and reaches a result.")
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def profile_command(script: str, arguments: tuple[str, ...], output: str | None, nan: bool) -> None:
+    """Run a Python script on fusel, and show which of its lines take the time, or make a NaN."""
+    from fusel.cli.scripts import profile_script
+
+    require_apart([script, *arguments], [output])
+    sys.exit(profile_script(script, arguments, output, nan))
 
 
 def _require_repeatable(modules: Sequence[Module]) -> None:

@@ -19,7 +19,9 @@ from fusel.planning.buffers import Assignment, assign_buffers
 from fusel.planning.catalog import KernelCatalog
 from fusel.planning.forks import plan_forks
 from fusel.planning.order import Schedule
+from fusel.planning.tallies import add_tallies
 from fusel.planning.thunks import ThunkProgram, emit_thunks
+from fusel.runtime.tallies import Tallies
 
 
 class Compilation:
@@ -85,6 +87,23 @@ class Compilation:
     @standard_mode()
     def code(self, *, is_stepped: bool = False) -> Code:
         return self.generator.emit(self.thunks, self.catalog, is_stepped)
+
+    def estimated_cycles(self, kernel: int) -> float:
+        return self._kernel_cycles[kernel]
+
+    @cached_property
+    def _kernel_cycles(self) -> list[float]:
+        _ = self.thunks
+        return [sum(phase.cycles for phase in entry.kernel.phases) for entry in self.catalog.entries]
+
+    @standard_mode()
+    def timed(self) -> tuple[Unbound, Tallies]:
+        """Linked code that adds up its own times and counts in its last constant."""
+        with show_progress(self.source.name) as progress:
+            progress.stage = "compiling for a profile"
+            program, tallies = add_tallies(self.thunks, self.estimated_cycles)
+            main: Any = self.generator.emit(program, self.catalog, False).image()
+        return Unbound(main, self.prologue), tallies
 
     def image(self, *, is_stepped: bool = False) -> Any:
         """Ready to be loaded, for a module without fixed parameters."""

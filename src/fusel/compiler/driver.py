@@ -16,6 +16,7 @@ from fusel.compiler.program import Program, Request
 from fusel.compiler.store.cache import Entry, emit_cached_object
 from fusel.compiler.store.digest import digest_module, digest_text
 from fusel.compiler.store.executables import SavedExecutable
+from fusel.compiler.watching import WATCHERS
 from fusel.compiler.weights import Unbound, frozen, lift_weights
 from fusel.hlo.attributes import Literal
 from fusel.hlo.dtype import Array
@@ -24,7 +25,7 @@ from fusel.runtime.imports import Callback
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.resources import choose_threads
 
-__all__ = ["Program", "compile_module", "compile_text", "load_executable"]
+__all__ = ["Program", "compile_module", "compile_text", "load_code", "load_executable"]
 
 
 def compile_module(
@@ -62,6 +63,8 @@ def compile_text(
         return module
 
     request = Request(source, backend, choose_threads(threads), callbacks)
+    if WATCHERS and backend.is_stored:
+        return WATCHERS[0].compile(request)
     if stored:
         return _load(stored, source().weights, request)
     entry = _entry(partial(digest_text, text), backend)
@@ -76,7 +79,7 @@ def compile_text(
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Program:
     """Code that was saved by another release, or on another CPU, is compiled again from the file's HLO."""
     saved, backend = SavedExecutable(path), find_backend("cpu")
-    if code := saved.code(backend.machine()):
+    if not WATCHERS and (code := saved.code(backend.machine())):
         return _load(code, saved.weights, Request(saved.module, backend, choose_threads(threads)))
     return _compile_lifted(_snapshot(saved.module()), backend, threads, ())
 
@@ -85,6 +88,8 @@ def _compile_lifted(
     module: Module, backend: Backend[Any], threads: int | None, callbacks: Sequence[Callback]
 ) -> Program:
     request = Request(lambda: module, backend, choose_threads(threads), callbacks)
+    if WATCHERS and backend.is_stored:
+        return WATCHERS[0].compile(request)
     entry = _entry(partial(digest_module, module), backend)
     if (code := entry.fetch()) is None:
         entry.store(code := _generate(module, backend))
@@ -103,6 +108,10 @@ def _generate(module: Module, backend: Backend[Any]) -> Unbound:
 
 
 def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
+    return Program(load_code(code, weights, request), request, code)
+
+
+def load_code(code: Unbound, weights: Sequence[Array], request: Request) -> Loaded:
     native_runtime(emit_cached_object)  # Else the executable compiles it, being below the cache.
 
     def load(arguments: Sequence[Array]) -> Loaded:
@@ -117,9 +126,7 @@ def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
         module = replace(module, fixed_parameters=fixed, immutable_parameters=immutable)
         return _compile_lifted(module, request.backend, request.threads, request.callbacks).executable
 
-    return Program(
-        BoundOnCall(code, load, compile_without) if code.fixed_parameters else load(()), request, code
-    )
+    return BoundOnCall(code, load, compile_without) if code.fixed_parameters else load(())
 
 
 def _snapshot(module: Module) -> Module:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from fusel.backends.protocol import Backend, Loaded, Stepped
 from fusel.compiler.store.executables import write_executable
 from fusel.compiler.store.files import writing
+from fusel.compiler.watching import PROGRAMS
 from fusel.compiler.weights import Unbound
 from fusel.errors import UnsupportedError
 from fusel.hlo.module import Module
@@ -16,6 +17,7 @@ from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
 if TYPE_CHECKING:
+    from fusel.compiler.compilation import Compilation
     from fusel.runtime.profile import Profile
     from fusel.runtime.stream import Pending, Stream
 
@@ -52,8 +54,9 @@ class Program:
     def __init__(self, executable: Loaded, request: Request, code: Unbound | None = None) -> None:
         self.code = code
         self.executable = executable
-        self._request = request
+        self.request = request
         self.__call__ = executable.call
+        PROGRAMS.add(self)
 
     def __deepcopy__(self, memo: object = None) -> Self:
         """A program never changes, so it is its own copy."""
@@ -66,32 +69,42 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the machine code, its HLO and its weights to a file that `fusel.load_executable` reads."""
-        image, backend = self.executable.image, self._request.backend
+        image, backend = self.executable.image, self.request.backend
         if not isinstance(image, Image):
             raise UnsupportedError(
                 f"a program for {backend.noun} cannot be saved; keep its HLO and compile that again"
             )
         if image.interface.host_calls:
             raise UnsupportedError("a program that calls back into Python cannot be saved")
-        assert self.code
+        code = self.code or self._compilation().unbound()  # Code that profiles itself is not kept.
         with writing(path) as file:
-            write_executable(file, self._request.source(), self.code, backend.machine())
+            write_executable(file, self.request.source(), code, backend.machine())
 
     def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
         """Queue a call on a stream, which reads the arrays when it gets there."""
         return self.executable.enqueue(stream, *arrays)
 
     def profile(self, *arrays: Any) -> "Profile":
-        """Run once, kernel by kernel, and time each."""
-        return self.stepped.profile(*arrays)
+        """Run, and time each kernel."""
+        return (self._timed if isinstance(self.executable.image, Image) else self.stepped.profile)(*arrays)
+
+    @cached_property
+    def _timed(self) -> Callable[..., "Profile"]:
+        compilation, request = self._compilation(), self.request
+        code, tallies = compilation.timed()
+        image = code.bind(compilation.optimized.weights, threads=request.threads)
+        return partial(tallies.profile, image, request.threads, request.callbacks)
 
     @cached_property
     def stepped(self) -> Stepped:
+        image, request = self._compilation().image(is_stepped=True), self.request
+        return request.backend.load_stepped(image, request.threads, request.callbacks)
+
+    def _compilation(self) -> "Compilation":
         from fusel.compiler.compilation import Compilation
 
-        request, _ = self._request, self.executable.image  # A program of several devices has no one image.
-        image = Compilation(request.source(), request.backend).image(is_stepped=True)
-        return request.backend.load_stepped(image, request.threads, request.callbacks)
+        _ = self.executable.image  # A program of several devices has no one image, and says so.
+        return Compilation(self.request.source(), self.request.backend)
 
     @property
     def memory(self) -> Memory:

@@ -24,6 +24,11 @@ Attrs = TypeVar("Attrs", default=Any)
 Node = TypeVar("Node")
 
 
+class Place(NamedTuple):
+    path: str
+    line: int
+
+
 @dataclass(frozen=True, slots=True)
 class Metadata:
     """Where an instruction came from in the user's program."""
@@ -31,6 +36,17 @@ class Metadata:
     op_name: str = ""
     source_file: str = ""
     source_line: int = 0
+    stack: tuple[Place, ...] = field(
+        default=(), compare=False
+    )  # Innermost first, if there is more than that.
+
+    @property
+    def place(self) -> Place | None:
+        return Place(self.source_file, self.source_line) if self.source_file else None
+
+    @property
+    def frames(self) -> tuple[Place, ...]:
+        return self.stack or ((place,) if (place := self.place) else ())
 
 
 class Instruction(Generic[Attrs]):

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, config, core, distributed, xla_bridge
+from jax._src import compiler, config, core, distributed, source_info_util, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_rules
 from jax._src.lib import _jax, xla_client
@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from fusel.errors import ArgumentError
 from fusel.hlo.dtype import Array
+from fusel.hlo.module import Place
 from fusel.jax.platform import PLATFORM
 from fusel.runtime.imports import capsule_address
 
@@ -31,6 +32,28 @@ def _wrap(owner: Any, name: str, wrapper: Function) -> None:
     setattr(
         owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
     )
+
+
+# `fusel.profile`.
+
+
+@contextmanager
+def lowering_afresh() -> Iterator[None]:
+    """Have JAX compile every function again, with whole call stacks, and once more afterwards."""
+    limit = config.traceback_in_locations_limit.value
+    jax.clear_caches()
+    jax.config.update("jax_traceback_in_locations_limit", -1)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
+        jax.clear_caches()
+
+
+def replayed_stack() -> list[Place]:
+    """The stack of the traced operation that JAX is now running or transposing, innermost first."""
+    traceback = source_info_util._source_info_context.context.traceback
+    return [Place(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 # `fusel.jit`.

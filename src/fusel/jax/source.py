@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlib.mlir import ir, passmanager
 
+from fusel.compiler.watching import WATCHERS
 from fusel.errors import ArgumentError, UnsupportedError
 from fusel.hlo.meshes import Mesh, Tiling, parse_mesh, read_tilings
 from fusel.hlo.module import Module
@@ -103,7 +104,7 @@ class Source:
             operation = operation.clone(ip=False)
             callbacks += bind_foreign_calls(operation, foreign, self.callbacks, self.devices)
             text = operation.get_asm()
-        unread = self._unread = [text]
+        unread = self._unread = [] if WATCHERS else [text]
 
         def parse() -> Module:
             """After the first time, it is for a report or a profile, and these show source lines."""

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from fusel.hlo import limits, ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Computation, Instruction, Metadata, Module
+from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.nesting import one_level_deeper
+from fusel.hlo.places import called_from
 from fusel.hlo.shape import Shape
 from fusel.passes.rewrite import newest, replace
 
@@ -75,22 +76,15 @@ def inline(
             for predecessor in instruction.control_predecessors:
                 copy.run_after(copies[predecessor])
         elif op in _CALLS:
-            inner = Builder(b.computation, _placed(instruction.metadata, b.metadata))
+            inner = Builder(b.computation, called_from(instruction.metadata, b.metadata))
             copy = inline(inner, instruction.called[0], operands)
         elif op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
             copy = operands[0].operands[instruction.attrs.index]
         else:
             copy = add(instruction.clone(operands))
-            copy.metadata = _placed(copy.metadata, b.metadata)
+            copy.metadata = called_from(copy.metadata, b.metadata)
         copies[instruction] = copy
     return copies[computation.root]
-
-
-def _placed(own: Metadata | None, of_call: Metadata | None) -> Metadata | None:
-    """The inside of JAX's library functions has names but no lines, so it takes the line of the call."""
-    if own is None or own.source_file or of_call is None:
-        return own or of_call
-    return Metadata(own.op_name, of_call.source_file, of_call.source_line)
 
 
 def is_elementwise(computation: Computation) -> bool:

@@ -75,6 +75,7 @@ class Run:
     workspace: Storage | None = None
     callees: list[Plan] = field(default_factory=list)
     trip_count: int | None = None  # Of a loop whose condition need not run.
+    step: int = 0  # When it starts.
 
     def moved(self, places: Places) -> Run:
         return replace(self, operands=_moved(self.operands, places), results=_moved(self.results, places))
@@ -239,7 +240,7 @@ class _Planner:
         fresh = [result for result in made if result not in self.storage]
         self.storage |= {result: self._create(result.shape.byte_size) for result in fresh}
         start = self.timeline.now
-        run = Run(x, operands, [self.storage[result] for result in made], kernel)
+        run = Run(x, operands, [self.storage[result] for result in made], kernel, step=start + 1)
         if kernel:
             run.workspace = self.timeline.create(kernel.kernel.workspace_bytes)
             for result in fresh:

@@ -6,9 +6,10 @@ from pathlib import PurePath
 from fusel.hlo import ops
 from fusel.hlo.attributes import Literal, Parameter
 from fusel.hlo.module import Computation, Instruction, Module
+from fusel.hlo.places import FileNames, shown_frames
 from fusel.hlo.text.attributes import print_attributes
 from fusel.hlo.text.literals import print_literal
-from fusel.report.page import Address, Cell, Fact, Graph, Node, Page, Text, shortened
+from fusel.report.page import Address, Cell, Fact, Folded, Graph, Node, Page, Text, shortened
 
 _MOST_SHOWN_ELEMENTS = 32
 
@@ -20,10 +21,17 @@ class HloGraphs:
     """
 
     def __init__(
-        self, page: Page, module: Module, computations: Sequence[Computation] | None = None, prefix: str = ""
+        self,
+        page: Page,
+        module: Module,
+        computations: Sequence[Computation] | None = None,
+        prefix: str = "",
+        names: FileNames | None = None,
     ) -> None:
         self._page = page
-        self._path = PurePath(module.path).name
+        self._path = PurePath(module.path).name if module.path[:1] != "<" else ""
+        cited = {x.metadata for each in module.computations() for x in each.instructions if x.metadata}
+        self._names = names or FileNames(place.path for metadata in cited for place in metadata.frames)
         self.addresses: dict[Instruction, Address] = {}
         self.numbers = {
             computation: page.add(Graph(prefix + computation.name))
@@ -62,9 +70,9 @@ class HloGraphs:
         )
 
     def _source(self, x: Instruction) -> str:
-        """The user's own line, or else that of the program's text. The files are never opened."""
+        """The user's own line, or else that of the program's text."""
         if x.metadata and x.metadata.source_file:
-            return f"{PurePath(x.metadata.source_file).name}:{x.metadata.source_line}"
+            return self._names.cite(x.metadata.place)
         return f"{self._path}:{x.line}" if x.line and self._path else ""
 
     def _facts(self, x: Instruction) -> list[Fact]:
@@ -82,6 +90,8 @@ class HloGraphs:
             facts.append(("Calls", list(map(self._callee, x.called))))
         if x.metadata and x.metadata.op_name:
             facts.append(("Made by", [shortened(x.metadata.op_name)]))
+        if x.metadata and len(frames := list(map(self._names.cite, shown_frames(x.metadata)))) > 1:
+            facts.append(("Call stack", [Folded(f"{len(frames)} frames, the innermost first", frames)]))
         return facts
 
     def _callee(self, computation: Computation) -> Cell:

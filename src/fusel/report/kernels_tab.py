@@ -1,10 +1,11 @@
 """The tab that puts a module's kernels on a roofline and in a table, the slowest first."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fusel.report.measuring import Leaf, leaves, measure_roofs, time_call, time_leaves
+from fusel.report.measuring import Leaf, leaves, measure_roofs, profile_call, time_leaves
 from fusel.report.page import (
     Address,
     Block,
@@ -23,6 +24,7 @@ from fusel.report.page import (
 )
 from fusel.report.recording import Recording
 from fusel.runtime.image import SteppedImage
+from fusel.runtime.profile import Profile
 from fusel.runtime.resources import choose_threads, memory_bytes
 from fusel.runtime.thunks import KernelThunk, Thunk
 
@@ -58,31 +60,57 @@ class KernelsTab:
         page: Page,
         recording: Recording,
         addresses: Mapping[str, Address],
-        make_arguments: Callable[[], Sequence[Any]],
+        timing: Profile | Callable[[], Sequence[Any]],
     ) -> None:
         self._page, self._addresses = page, addresses
         self._threads = choose_threads(None)
-        image = recording.image(is_stepped=True)
-        assert isinstance(image, SteppedImage)
-        self._leaves = list(leaves(image.thunks))
-        self._refusal = self._reason_not_to_run(recording, image)
+        self._leaves = list(leaves(recording.thunks.thunks))
         self._seconds: dict[Thunk, float] = {}
+        self._refusal, self._method = "", "The times are those of the real calls."
         self.call_seconds: float | None = None
-        if not self._refusal:
-            arguments = make_arguments()
-            self._seconds = time_leaves(image, arguments, self._threads)
-            self.call_seconds = time_call(recording, arguments, self._threads, self._seconds)
-        self._leaves.sort(key=lambda leaf: -self._total(leaf))
-        self._all_seconds = sum(map(self._total, self._leaves))
+        if isinstance(timing, Profile):
+            self._take(timing)
+        elif refusal := self._reason_not_to_run(recording):
+            self._refusal = refusal
+        else:
+            self._measure(recording, timing())
+        self._leaves.sort(key=lambda leaf: -self.total_seconds(leaf))
+        self._all_seconds = sum(map(self.total_seconds, self._leaves))
         self.kernels = [(leaf, leaf.thunk) for leaf in self._leaves if isinstance(leaf.thunk, KernelThunk)]
-        page.listings = recording.assembly()
+        first_listing = len(page.listings)
+        page.listings += recording.assembly()
         for leaf, thunk in self.kernels:
             graph, number = addresses[thunk.name]
             node = page.graphs[graph].nodes[number]
-            node.facts = [*self._facts(leaf, thunk), *node.facts, ("Assembly", [Listing(thunk.kernel)])]
+            node.facts = [
+                *self._facts(leaf, thunk),
+                *node.facts,
+                ("Assembly", [Listing(first_listing + thunk.kernel)]),
+            ]
 
-    def _reason_not_to_run(self, recording: Recording, image: SteppedImage) -> str:
-        interface = image.interface
+    def _take(self, profile: Profile) -> None:
+        ran = {entry.thunk: entry for _, entry in profile.walk()}
+        for number, leaf in enumerate(self._leaves):
+            entry = ran.get(leaf.thunk)
+            self._leaves[number] = leaf._replace(calls=entry.calls if entry else 0, is_certain=True)
+            self._seconds[leaf.thunk] = (
+                max(entry.busy_nanoseconds, 1) / entry.calls / 1e9 if entry else math.inf
+            )
+
+    def _measure(self, recording: Recording, arguments: Sequence[Any]) -> None:
+        conditions = f"on random arguments with {counted(self._threads, 'thread')}"
+        if profile := profile_call(recording, arguments, self._threads):
+            self._take(profile)
+            self.call_seconds = profile.root.busy_nanoseconds / 1e9
+            self._method = f"The kernels were timed in a call {conditions}."
+            return
+        image = recording.image(is_stepped=True)
+        assert isinstance(image, SteppedImage)
+        self._seconds = time_leaves(image, arguments, self._threads)
+        self._method = f"Each kernel was timed alone, {conditions}."
+
+    def _reason_not_to_run(self, recording: Recording) -> str:
+        interface = recording.thunks.interface
         needed = interface.arena_bytes + sum(s.byte_size for s in (*interface.parameters, interface.result))
         if needed > memory_bytes() // 4:
             return f"a call needs {size(needed)}, which is more than a quarter of this machine's memory"
@@ -91,18 +119,21 @@ class KernelsTab:
             return f"running each once would take about {cycles:.1g} cycles"
         return ""
 
-    def _total(self, leaf: Leaf) -> float:
-        return self._seconds.get(leaf.thunk, 0) * leaf.calls
+    def total_seconds(self, leaf: Leaf) -> float:
+        return leaf.calls and self._seconds.get(leaf.thunk, 0) * leaf.calls
 
     def _share(self, leaf: Leaf) -> float:
-        return self._total(leaf) / self._all_seconds if self._all_seconds else 0
+        return self.total_seconds(leaf) / self._all_seconds if self._all_seconds else 0
+
+    def _has_time(self, thunk: Thunk) -> bool:
+        return self._seconds.get(thunk, math.inf) < math.inf
 
     def _rate(self, thunk: Thunk, amount: int) -> str:
-        return rounded(amount / self._seconds[thunk] / 1e9) if amount and self._seconds else ""
+        return rounded(amount / self._seconds[thunk] / 1e9) if amount and self._has_time(thunk) else ""
 
     def _facts(self, leaf: Leaf, thunk: KernelThunk) -> list[Fact]:
         work = f"{thunk.flops:,} FLOPs, " * bool(thunk.flops) + f"{size(thunk.bytes_moved)} read and written"
-        if not self._seconds:
+        if not self._has_time(thunk):
             return [("Work", [work])]
         rates = [(self._rate(thunk, thunk.flops), "GFLOP/s"), (self._rate(thunk, thunk.bytes_moved), "GB/s")]
         lines = [
@@ -129,14 +160,14 @@ class KernelsTab:
             for leaf, thunk in self.kernels
             if thunk.flops and thunk.bytes_moved and self._share(leaf) >= _LEAST_PLOTTED_SHARE
         ]
-        note = f"Each kernel was timed alone, on random arguments with {counted(self._threads, 'thread')}."
+        note = self._method
         brief = (leaf for leaf in self._leaves if self._seconds[leaf.thunk] < _BRIEF_SECONDS)
         if sum(map(self._share, brief)) > 0.1:
-            note += " Times under 1 µs are mostly the clock's own, and linked code inlines such kernels."
+            note += " Times under 1 µs are too brief for the clock, and are estimates."
         if not all(leaf.is_certain for leaf in self._leaves):
             note += (
                 " A ? stands for a branch or a trip count that depends on the data. It counts as 1 here;"
-                " fusel run --profile counts the calls of a real run."
+                " fusel profile counts the calls of a real run."
             )
         if not points:
             return Tab("Kernels", [Paragraph(note), table])
@@ -154,7 +185,7 @@ class KernelsTab:
             title = Text(f"copy in {leaf.owner}", self._addresses[leaf.owner]) if leaf.owner else "copy"
             what = [title, f"copies {size(thunk.source.byte_size)}", ""]
             flops, moved = 0, 2 * thunk.source.byte_size
-        if not self._seconds:
+        if not self._has_time(thunk):
             return [*what, _calls(leaf), "", "", "", ""]
         bar = share and share / self._share(self._leaves[0])
         timing: list[Cell] = [duration(self._seconds[thunk]), Text(f"{share:.1%}", bar=bar)]

@@ -1,12 +1,12 @@
 """Times every kernel of a program, in a bounded time even if the program never ends.
 
-Control flow is laid out flat: each loop makes one trip, each branch is taken, and host callbacks are left
-out. The values may then be nonsense, which is safe, since generated code stays in bounds for any values.
+Unless it is sure to, control flow is laid out flat: each loop makes one trip, each branch is taken, and
+host callbacks are left out. The values may then be nonsense, which is safe, since generated code stays in
+bounds for any values.
 """
 
 import math
 import time
-import timeit
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -19,6 +19,7 @@ from fusel.compiler.compilation import Compilation
 from fusel.hlo.shape import Dims
 from fusel.hlo.text.parser import parse_hlo
 from fusel.runtime.image import SteppedImage
+from fusel.runtime.profile import Profile
 from fusel.runtime.stepped_executable import SteppedExecutable
 from fusel.runtime.thunks import (
     BufferSlice,
@@ -33,6 +34,7 @@ from fusel.runtime.thunks import (
 )
 
 _MOST_RUNS, _ENOUGH_SECONDS = 10, 1.0
+_CYCLE_SECONDS = 3e-10
 _TRIP_SECONDS = 1e-9  # Even a loop that does nothing can be too long.
 _PRODUCT_ROWS, _PRODUCT_WIDTH = 384, 256  # The rows are for each thread.
 _CACHED_ELEMENTS = 1 << 15  # For each thread, and within a second-level cache.
@@ -88,14 +90,24 @@ def time_leaves(image: SteppedImage, arguments: Sequence[Any], threads: int) -> 
     return best
 
 
-def time_call(
-    compilation: Compilation, arguments: Sequence[Any], threads: int, seconds: Mapping[Thunk, float]
-) -> float | None:
-    """The best seconds of the linked program, if the `seconds` of its leaves show that it ends soon."""
-    if _worst_seconds(compilation.thunks.thunks, seconds) > _ENOUGH_SECONDS:
+def profile_call(compilation: Compilation, arguments: Sequence[Any], threads: int) -> Profile | None:
+    """The quickest of a few calls of the linked program, if the model shows that it ends soon."""
+    root = compilation.thunks.thunks
+    seconds: dict[Thunk, float] = {
+        thunk: _CYCLE_SECONDS
+        * (
+            compilation.estimated_cycles(thunk.kernel)
+            if isinstance(thunk, KernelThunk)
+            else thunk.source.byte_size / 8
+        )
+        for thunk, *_ in leaves(root)
+    }
+    if _worst_seconds(root, seconds) > _ENOUGH_SECONDS:
         return None
-    call = CpuBackend().load(compilation.image(), threads, ()).call
-    return min(timeit.timeit(lambda: call(*arguments), number=1) for _ in _runs())
+    code, tallies = compilation.timed()
+    image = code.bind(compilation.optimized.weights, threads=threads)
+    profiles = (replace(tallies.profile(image, threads, (), *arguments), result=None) for _ in _runs())
+    return min(profiles, key=lambda profile: profile.root.busy_nanoseconds)
 
 
 def _worst_seconds(thunk: Thunk, seconds: Mapping[Thunk, float]) -> float:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from fusel.hlo import ops
+from fusel.hlo.places import FileNames
+from fusel.hlo.shape import Shape
 from fusel.planning.buffers import Fork, Plan, Run, Storage
-from fusel.report.page import Address, Block, Cell, Page, Paragraph, Tab, Table, Text, listed, size
+from fusel.report.page import Address, Block, Cell, Page, Paragraph, Tab, Table, Text, size
 from fusel.report.recording import Recording
 from fusel.runtime.thunks import Space
 
 _MOST_DRAWN = 3000  # The largest are kept. The curve of live bytes counts all.
-_MOST_LISTED_VALUES = 4
 
 
 class Buffer(NamedTuple):
@@ -29,9 +31,10 @@ class Arena(Block):
     byte_size: int
     live_bytes: Sequence[int]  # At each step.
     buffers: Sequence[Buffer]
+    peak: int  # The step.
 
 
-def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address]) -> Tab:
+def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address], names: FileNames) -> Tab:
     """`addresses` has the nodes of the optimised module by name."""
     program, entry = recording.thunks, recording.source.entry
     totals = {
@@ -51,7 +54,12 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
     if not offsets:
         return Tab("Memory", [Paragraph("This program needs no arena of temporaries."), overview])
     writers: dict[Storage, dict[Address, None]] = defaultdict(dict)
+    values: dict[Storage, list[tuple[int, Run, int]]] = defaultdict(list)
     for run in _runs(recording.assignment.plan):
+        for number, storage in enumerate(run.results):
+            values[storage.resolved()].append((run.step, run, number))
+        if run.workspace:
+            values[run.workspace.resolved()].append((run.step, run, -1))
         for storage in filter(None, [*run.results, run.workspace]):
             writers[storage.resolved()][addresses[run.instruction.name]] = None
     live = _live_bytes(list(offsets))
@@ -63,7 +71,7 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
     ]
     rows = [
         [
-            *_contents(page, list(writers[each])),
+            *_contents(page, recording, addresses, names, values[each], peak),
             _sized(each.byte_size, live[peak]),
             f"{each.first} to {each.last}",
         ]
@@ -78,11 +86,12 @@ def memory_tab(page: Page, recording: Recording, addresses: Mapping[str, Address
         note += f" The {_MOST_DRAWN:,} largest of {len(offsets):,} are drawn."
     at_peak = Table(
         f"Alive at the peak: {size(live[peak])} at step {peak:,}",
-        ("Written by", "Then reused by", "Size", ">Steps"),
+        ("Value", "Shape", "Source", "Written by", "Size", ">Steps"),
         rows,
     )
     return Tab(
-        "Memory", [Arena(program.interface.arena_bytes, live, buffers), Paragraph(note), overview, at_peak]
+        "Memory",
+        [Arena(program.interface.arena_bytes, live, buffers, peak), Paragraph(note), overview, at_peak],
     )
 
 
@@ -105,12 +114,31 @@ def _live_bytes(storages: Sequence[Storage]) -> list[int]:
     return list(accumulate(changes))
 
 
-def _contents(page: Page, writers: Sequence[Address]) -> tuple[Cell, Cell]:
-    if not writers:
-        return "a copy", ""
-    return page.link(writers[0]), listed(
-        [page.link(later).text for later in writers[1:]], _MOST_LISTED_VALUES
+def _contents(
+    page: Page,
+    recording: Recording,
+    addresses: Mapping[str, Address],
+    names: FileNames,
+    values: Sequence[tuple[int, Run, int]],
+    step: int,
+) -> tuple[Cell, ...]:
+    """Of the values that a buffer holds in turn, each from its own step on, the one there at `step`."""
+    if not values:
+        return "a copy", "", "", ""
+    earlier = [each for each in values if each[0] <= step]
+    _, run, number = (
+        max(earlier, key=lambda each: each[0]) if earlier else min(values, key=lambda each: each[0])
     )
+    x, writer = run.instruction, page.link(addresses[run.instruction.name])
+    if number < 0:
+        return f"the workspace of {x.name}", "", names.cite(x.metadata.place if x.metadata else None), writer
+    parts = (user for user in x.users if user.op is ops.GET_TUPLE_ELEMENT and user.attrs.index == number)
+    name = next((part.name for part in parts if x.op is ops.FUSION), x.name)
+    source = next((each.metadata for each in recording.members(x.name) if each.name == name), x.metadata)
+    is_part = name == x.name and x.op is not ops.FUSION and len(x.shape.leaves) > 1
+    shape = x.shape.leaves[number]
+    label = f"{name}, result {number}" if is_part else name
+    return label, str(Shape(shape.dtype, shape.dims)), names.cite(source.place if source else None), writer
 
 
 def _sized(byte_count: int, whole: int) -> Text:

@@ -107,7 +107,7 @@ class _Drawing:
         for name, reason in clustering.reasons.items():
             node = nodes[numbers[name]]
             node.facts = [("Why it is in no cluster", [reason]), *node.facts]
-            units.append(Node(name, node.op, "", (), twins=[numbers[name]], facts=node.facts))
+            units.append(Node(node.name, node.op, "", (), twins=[numbers[name]], facts=node.facts))
             if function.nodes[name].op not in _PORTS:
                 self.left_out.append([page.link((whole, numbers[name])), node.op, function.name, reason])
         _connect(nodes, units)
@@ -140,9 +140,14 @@ class _Drawing:
                 node.facts = [*node.facts, fact]
 
 
+def _shown_name(node: tf.Node) -> str:
+    """An output is known by the tensor that it returns."""
+    return "{}:{}".format(*node.inputs[0]) if node.op == "_Retval" else node.name
+
+
 def _describe(node: tf.Node, numbers: dict[str, int]) -> Node:
     return Node(
-        node.name,
+        _shown_name(node),
         _PORTS.get(node.op, node.op),
         "",
         [numbers[tensor.node] for tensor in node.inputs],

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, ClassVar
 
-_SCRIPTS = ("elements.js", "graphs.js", "charts.js", "lanes.js", "page.js")
+_SCRIPTS = ("elements.js", "graphs.js", "charts.js", "lanes.js", "source.js", "page.js")
 
 Address = tuple[int, int]  # The numbers of a graph and of a node in it.
 
@@ -33,7 +33,15 @@ class Listing:
     listing: int
 
 
-Cell = str | Text | Listing
+@dataclass(frozen=True)
+class Folded:
+    """Lines that are shown on demand."""
+
+    folded: str
+    lines: Sequence[str]
+
+
+Cell = str | Text | Listing | Folded
 Fact = tuple[str, Sequence[Cell]]  # A heading and its lines.
 
 
@@ -44,7 +52,9 @@ class Node:
     type: str
     inputs: Sequence[int]
     colour: int | None = None
-    source: str = ""
+    source: str = (
+        ""  # `file:line`, or for a kernel several files with lines such as `3-5, 9`, a file to a line.
+    )
     twins: Sequence[int] = ()  # What it became, or was made from, in the graph's twin.
     facts: Sequence[Fact] = ()
     controls: Sequence[int] = ()  # What it follows by a control edge.
@@ -84,6 +94,7 @@ class Paragraph(Block):
     kind = "paragraph"
     text: str
     is_alarm: bool = False
+    is_heading: bool = False
 
 
 @dataclass

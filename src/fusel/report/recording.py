@@ -4,14 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.generator import CpuCode
 from fusel.compiler.compilation import Compilation
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Metadata, Module, post_order
+from fusel.hlo.places import called_from, is_own
 from fusel.passes.fusion.outline import fusible_computations
 from fusel.passes.pipeline import Pipeline
+from fusel.report.hlo_graphs import is_fusion_result
 
 _FUNCTION = re.compile(r"^([^\s:]+):[^\n]*\n(.*?)^\.?Lfunc_end", re.MULTILINE | re.DOTALL)
 _DIRECTIVE = re.compile(r"^\s+\..*\n", re.MULTILINE)
@@ -28,9 +31,17 @@ class PassRecord:
 class Recording(Compilation):
     """Just before fusion everything gets a name of its own, by which it can be found afterwards."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, caller: Metadata | None = None) -> None:
+        """`caller` is where the program is called from, for what has no line of the user's."""
         module = module.clone()
         _cite_own_lines(module)
+        _forget_first_caller(module, caller)
+        cited = [x.metadata for each in module.computations() for x in each.instructions if x.metadata]
+        own = (place for metadata in cited if (place := metadata.place) and is_own(place.path))
+        self.first_own_line = min(own, default=None)
+        self.has_own_lines = self.first_own_line is not None
+        self.paths = {place.path for metadata in set(cited) for place in metadata.frames}
+        self.caller, self._caller = caller.place if caller else None, caller
         super().__init__(module, CpuBackend())
         self.passes: list[PassRecord] = []
         self.source_opcodes = _count_opcodes(module)
@@ -40,6 +51,12 @@ class Recording(Compilation):
         computations = fusible_computations(module)
         _name_apart(computations)
         _name_apart(x for computation in computations for x in computation.instructions)
+        callers = {module.entry: self._caller}
+        for computation in computations:
+            for x in computation.instructions:
+                if x.metadata or x.called or computation is not module.entry:
+                    x.metadata = called_from(x.metadata, callers[computation])
+                callers |= dict.fromkeys(x.called, x.metadata)
         self.unfused = module.clone()
         super()._fuse(module)
 
@@ -51,8 +68,28 @@ class Recording(Compilation):
 
         passes.run(module, observe=record)
 
-    def estimated_cycles(self, kernel: int) -> float:
-        return sum(phase.cycles for phase in self.catalog.entries[kernel].kernel.phases)
+    def members(self, name: str) -> list[Instruction]:
+        """The instructions from before fusion that lie between the operands of this one and its results."""
+        originals, fused = self._by_name
+        x = fused[name]
+        names = (each.name for each in (x, *filter(is_fusion_result, x.users)))
+        results = [originals[name] for name in names if name in originals]
+        if x.op is not ops.FUSION:
+            return results
+        given = {operand.name for operand in x.operands}
+        return post_order(results, lambda member: (o for o in member.operands if o.name not in given))
+
+    @cached_property
+    def _by_name(self) -> list[dict[str, Instruction]]:
+        return [
+            {
+                x.name: x
+                for each in fusible_computations(module)
+                for x in each.instructions
+                if not is_fusion_result(x)
+            }
+            for module in (self.unfused, self.optimized)
+        ]
 
     def assembly(self) -> list[str]:
         """Of each distinct kernel as a function of its own, followed by the functions that it calls."""
@@ -87,10 +124,21 @@ def _count_opcodes(module: Module) -> Counter[str]:
     return Counter(x.op.name for each in post_order([module.entry], callees) for x in each.instructions)
 
 
+def _forget_first_caller(module: Module, caller: Metadata | None) -> None:
+    """JAX cites a library's function, which any line may call, by the line that called it first."""
+    instructions = [x for computation in module.computations() for x in computation.instructions]
+    places = {x.metadata.place for x in instructions if x.metadata and is_own(x.metadata.source_file)}
+    if caller and places and places <= set(caller.frames) and "lambda" not in module.name:
+        for x in instructions:
+            x.metadata = x.metadata and Metadata(x.metadata.op_name)
+
+
 def _cite_own_lines(module: Module) -> None:
     """Passes hand on metadata, so a program that has no source lines gets those of its own text as such."""
     instructions = [x for computation in module.computations() for x in computation.instructions]
-    if module.path and not any(x.metadata and x.metadata.source_file for x in instructions):
+    if module.path[:1] not in ("", "<") and not any(
+        x.metadata and x.metadata.source_file for x in instructions
+    ):
         for x in instructions:
             if x.line:
                 x.metadata = Metadata(x.metadata.op_name if x.metadata else "", module.path, x.line)

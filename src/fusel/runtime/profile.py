@@ -3,10 +3,32 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusel.hlo.module import Metadata
+from fusel.hlo.places import FileNames
+from fusel.runtime.thunks import (
+    ConditionalThunk,
+    CopyThunk,
+    HostCallThunk,
+    KernelThunk,
+    ParallelThunk,
+    SequentialThunk,
+    Thunk,
+    WhileThunk,
+)
+
+MAX_SPANS = 200_000
+KINDS: dict[type[Thunk], str] = {
+    SequentialThunk: "computation",
+    KernelThunk: "kernel",
+    CopyThunk: "copy",
+    HostCallThunk: "callback",
+    ParallelThunk: "parallel",
+    WhileThunk: "while",
+    ConditionalThunk: "conditional",
+}
 
 
 @dataclass(eq=False)
@@ -23,13 +45,7 @@ class Entry:
     flops: int = 0
     bytes_moved: int = 0
     children: list["Entry"] = field(default_factory=list)
-
-    @property
-    def source(self) -> str:
-        """The user's file and line, where the program has them."""
-        if self.metadata is None or not self.metadata.source_file:
-            return ""
-        return f"{PurePath(self.metadata.source_file).name}:{self.metadata.source_line}"
+    thunk: Thunk | None = None
 
 
 class Span(NamedTuple):
@@ -71,6 +87,14 @@ class Profile:
             slowest_first = sorted(entry.children, key=lambda child: -child.busy_nanoseconds)
             pending += [(depth + 1, child) for child in reversed(slowest_first)]
 
+    @cached_property
+    def _names(self) -> FileNames:
+        return FileNames(entry.metadata.source_file for _, entry in self.walk() if entry.metadata)
+
+    def source(self, entry: Entry) -> str:
+        """The user's file and line, where the program has them."""
+        return self._names.cite(entry.metadata.place if entry.metadata else None)
+
     def row(self, depth: int, entry: Entry) -> Row:
         busy = max(1, entry.busy_nanoseconds)
         label = (
@@ -83,7 +107,7 @@ class Profile:
             f"{entry.busy_nanoseconds / max(1, self.root.busy_nanoseconds):.1%}",
             f"{entry.flops / busy:.2f}" if entry.flops else "",
             f"{entry.bytes_moved / busy:.2f}" if entry.bytes_moved else "",
-            _printable(entry.source),
+            _printable(self.source(entry)),
         )
 
     def __repr__(self) -> str:
@@ -102,10 +126,17 @@ class Profile:
             for stream in sorted({span.stream for span in self.spans})
         ]
         for entry, stream, start_ns, nanoseconds in sorted(self.spans, key=lambda span: span.start_ns):
-            what = {"name": entry.name, "cat": entry.kind, "args": {"source": entry.source}}
+            what = {"name": entry.name, "cat": entry.kind, "args": {"source": self.source(entry)}}
             when = {"ts": (start_ns - origin) / 1000, "dur": nanoseconds / 1000}
             events.append({"ph": "X", "pid": 0, "tid": stream} | what | when)
         return json.dumps({"traceEvents": events, "otherData": {"omitted_spans": self.omitted_spans}})
+
+
+def work_of(thunk: Thunk) -> tuple[int, int]:
+    """The operations and the bytes of one call."""
+    if isinstance(thunk, KernelThunk):
+        return thunk.flops, thunk.bytes_moved
+    return 0, sum(buffer.byte_size for buffer in (*thunk.reads(), *thunk.writes()))
 
 
 def _duration(nanoseconds: int) -> str:

@@ -6,33 +6,15 @@ from typing import Any
 
 from fusel.errors import ExecutionError
 from fusel.runtime.events import Timer
-from fusel.runtime.profile import Entry, Profile, Span
+from fusel.runtime.profile import KINDS, MAX_SPANS, Entry, Profile, Span, work_of
 from fusel.runtime.stream import Stream
 from fusel.runtime.thunks import (
-    ConditionalThunk,
-    CopyThunk,
-    HostCallThunk,
-    KernelThunk,
-    ParallelThunk,
-    SequentialThunk,
     Thunk,
-    WhileThunk,
 )
 
 # What a thunk without children does. A stream's timer also sees microseconds of stepping, which would hide a
 # small kernel, so the work may return the nanoseconds that it measured for itself.
 Work = Callable[[], int | None]
-
-MAX_SPANS = 200_000
-_KINDS: dict[type[Thunk], str] = {
-    SequentialThunk: "computation",
-    KernelThunk: "kernel",
-    CopyThunk: "copy",
-    HostCallThunk: "callback",
-    ParallelThunk: "parallel",
-    WhileThunk: "while",
-    ConditionalThunk: "conditional",
-}
 
 
 class Profiler:
@@ -50,7 +32,7 @@ class Profiler:
         with self.scope(thunk, stream) as timer:
             entries, pending = list(self.open_scopes.values()), stream.compute(work)
         measured = pending.result()
-        flops, bytes_moved = _cost(thunk)
+        flops, bytes_moved = work_of(thunk)
         for entry in entries:
             entry.busy_nanoseconds += timer.nanoseconds if measured is None else measured
             entry.flops += flops
@@ -75,7 +57,7 @@ class Profiler:
     def _entry(self, thunk: Thunk) -> Entry:
         parent = next(reversed(self.open_scopes.values()), None)
         if (parent, thunk) not in self._entries:
-            self._entries[parent, thunk] = Entry(thunk.name, _KINDS[type(thunk)], thunk.metadata)
+            self._entries[parent, thunk] = Entry(thunk.name, KINDS[type(thunk)], thunk.metadata)
             if parent is not None:
                 parent.children.append(self._entries[parent, thunk])
         return self._entries[parent, thunk]
@@ -94,10 +76,3 @@ class Profiler:
             raise ExecutionError("the profile of a run is finished twice")
         self._is_finished = True
         return Profile(next(iter(self._entries.values())), self._spans, self._omitted_spans, result)
-
-
-def _cost(thunk: Thunk) -> tuple[int, int]:
-    """The operations and the bytes of one call."""
-    if isinstance(thunk, KernelThunk):
-        return thunk.flops, thunk.bytes_moved
-    return 0, sum(buffer.byte_size for buffer in (*thunk.reads(), *thunk.writes()))

@@ -154,3 +154,21 @@ class ParallelThunk(Thunk):
 
     def children(self) -> tuple[Thunk, ...]:
         return self.branches
+
+
+class Tally(Enum):
+    START = "start"  # Set the `counters` to 0, and read the clock.
+    RESET = "reset"  # Only the former.
+    COUNT = "count"  # Add 1 to the counter of `slot`.
+    CLOCK = "clock"  # Add the time since the previous reading to `slot`.
+    SAVE = "save"  # Add each of the `counters` to its slot.
+
+
+@dataclass(eq=False)
+class TallyThunk(Thunk):
+    """A step by which linked code profiles itself, in the input that has the number `table`."""
+
+    action: Tally
+    table: int
+    slot: int
+    counters: tuple[int, ...]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
+from fusel.backends.cpu.tallying import Stopwatch
 from fusel.hlo.nesting import one_level_deeper
 from fusel.loops.kernel import Frame, Phase
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
@@ -30,6 +31,7 @@ from fusel.runtime.thunks import (
     ParallelThunk,
     SequentialThunk,
     Space,
+    TallyThunk,
     Thunk,
     WhileThunk,
 )
@@ -155,6 +157,7 @@ class _Linker:
         self.places: dict[BufferSlice, Value] = {}  # Of small buffers, and of those that a task is given.
         self.tables: dict[int, Value] = {}
         self.loop_depth = 0
+        self.stopwatch = Stopwatch(f, self.inputs)
         # How much local space a thread needs is known only once every kernel has been written.
         self.stride = f.load(S64, f.symbol("@local_stride"), since=self.start)
 
@@ -205,6 +208,8 @@ class _Linker:
                     index = f.load(S32, self.pointer(thunk.index))
                 for case in f.cases(index, len(thunk.branches)):
                     self.emit(thunk.branches[case])
+            case TallyThunk():
+                self.stopwatch.emit(thunk)
             case HostCallThunk():
                 hook, table = (
                     read_context(f, self.context, Context.HOST_CALL),
@@ -325,7 +330,9 @@ class _Linker:
             return (
                 sum(phase.cycles for phase in self.code.kernels[thunk.kernel].kernel.phases) <= _INLINE_CYCLES
             )
-        return isinstance(thunk, CopyThunk) and thunk.source.byte_size <= SMALL_BYTES
+        return isinstance(thunk, TallyThunk) or (
+            isinstance(thunk, CopyThunk) and thunk.source.byte_size <= SMALL_BYTES
+        )
 
     def _poll(self) -> None:
         _return_if_cancelled(self.f, self.context, self.start)

@@ -2,9 +2,11 @@
 
 import re
 
-from fusel.hlo.module import Metadata
+from fusel.hlo.module import Metadata, Place
+from fusel.hlo.places import from_stack
 from fusel.hlo.text.lexical import STRING, inside, parse_integer, quote, unquote
 
+_DEEPEST_STACK = 200
 _TABLE = re.compile(r"\s*+(FileNames|FunctionNames|FileLocations|StackFrames)(?=\s)")
 _ROW = re.compile(rf"\s*+([0-9]++)\s++({STRING}|\{{[^{{}}]*+\}})", re.DOTALL)
 _FIELD = re.compile(rf'(\w++)\s*+(?:=\s*+({STRING}|[^\s"]*+))?|{STRING}', re.DOTALL)
@@ -15,7 +17,7 @@ def _fields(text: str) -> dict[str, str]:
 
 
 class MetadataReader:
-    """Reads the metadata of one module. Of a stack of frames, it keeps the innermost."""
+    """Reads the metadata of one module."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], str] = {}
@@ -33,17 +35,25 @@ class MetadataReader:
     def parse(self, text: str) -> Metadata | None:
         if text not in self._known:
             fields = _fields(text)
-            # An excerpt of a dump may refer to tables that it lacks; it then has no source lines.
-            frame = _fields(self._rows.get(("StackFrames", fields.get("stack_frame_id", "")), "{}"))
-            place = _fields(self._rows.get(("FileLocations", frame.get("file_location_id", "")), "{}"))
-            file_name = self._rows.get(("FileNames", place.get("file_name_id", "")), '""')
-            metadata = Metadata(
-                unquote(fields.get("op_name", '""')),
-                unquote(fields.get("source_file", file_name)),
-                parse_integer(fields.get("source_line", place.get("line", "0"))),
+            metadata = from_stack(
+                unquote(fields.get("op_name", '""')), self._stack(fields.get("stack_frame_id"))
             )
+            if "source_file" in fields or "source_line" in fields:
+                path, line = fields.get("source_file", '""'), fields.get("source_line", "0")
+                metadata = Metadata(metadata.op_name, unquote(path), parse_integer(line))
             self._known[text] = None if metadata == Metadata() else metadata
         return self._known[text]
+
+    def _stack(self, number: str | None) -> list[Place]:
+        """An excerpt of a dump may refer to tables that it lacks; it then has no source lines."""
+        stack: list[Place] = []
+        while number and len(stack) < _DEEPEST_STACK and (row := self._rows.get(("StackFrames", number))):
+            frame = _fields(row)
+            place = _fields(self._rows.get(("FileLocations", frame.get("file_location_id", "")), "{}"))
+            if name := unquote(self._rows.get(("FileNames", place.get("file_name_id", "")), '""')):
+                stack.append(Place(name, parse_integer(place.get("line", "0"))))
+            number = str(parse_integer(frame.get("parent_frame_id", "0")) - 1)  # XLA prints it one too high.
+        return stack
 
 
 def print_metadata(metadata: Metadata) -> str:

@@ -251,9 +251,15 @@ def _maker(x: Instruction) -> Instruction:
 
 
 def _may_join(x: Instruction) -> bool:
-    views = (view for user in x.users if user.op in _VIEWS for view in (user, *user.users))
-    return (
-        x.op is ops.FUSION
-        and not lower(x.called[0]).overwritten
-        and not any(each.control_predecessors or each.control_successors for each in (x, *views))
-    )
+    return x.op is ops.FUSION and not reason_not_to_join(x)
+
+
+def reason_not_to_join(fusion: Instruction) -> str | None:
+    """Why a stage shares its tiles with no other, whichever that is."""
+    views = (view for user in fusion.users if user.op in _VIEWS for view in (user, *user.users))
+    is_stage = not any(x.op is ops.FUSION for x in fusion.called[0].instructions)
+    if is_stage and lower(fusion.called[0]).overwritten:
+        return f"{fusion.name} updates an array in place"
+    if any(each.control_predecessors or each.control_successors for each in (fusion, *views)):
+        return f"control edges order {fusion.name}"
+    return None

@@ -209,7 +209,8 @@ class _StageFormer:
             evaluations * cost
             > count * (cost + store) + evaluations * self.machine.load_instructions + _STAGE_OVERHEAD
         ):
-            return f"each element would be computed {evaluations / count:.3g} times"
+            times = evaluations / count
+            return f"each element would be computed {times:{',.0f' if times >= 100 else '.3g'}} times"
         # More code is worth it for a large array, but not where elements would be computed twice as well.
         allowed = _MOST_COPIED + (evaluations <= count) * min(_LARGEST_STAGE, count / _ELEMENTS_PER_COPIED)
         is_too_long = (len(uses) - 1) * cost > allowed

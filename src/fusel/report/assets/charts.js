@@ -85,7 +85,7 @@ function drawRoofline({ gflops, cache_gbytes, memory_gbytes, points }) {
   );
 }
 
-function drawArena({ byte_size, live_bytes, buffers }) {
+function drawArena({ byte_size, live_bytes, buffers, peak }) {
   const { left, right, top, bottom } = CHART;
   const across = linearAxis("Step of the schedule", live_bytes.length, left, right, grouped);
   const up = linearAxis("", byte_size * 1.08, bottom, top, byteSize);
@@ -100,6 +100,7 @@ function drawArena({ byte_size, live_bytes, buffers }) {
     count === live_bytes[step - 1] ? "" : `H${across.at(step).toFixed(1)}V${up.at(count).toFixed(1)}`,
   );
   const ceiling = up.at(byte_size);
+  const [peakAt, isLate] = [across.at(peak + 0.5), peak > live_bytes.length / 2];
   return chart(
     across,
     up,
@@ -109,5 +110,12 @@ function drawArena({ byte_size, live_bytes, buffers }) {
     svg("text", { x: right - 6, y: ceiling - 7, class: "label end" }, `arena: ${byteSize(byte_size)}`),
     svg("path", { d: `M${left + 8},${ceiling - 11}h22`, class: "line" }),
     svg("text", { x: left + 36, y: ceiling - 7, class: "label" }, "bytes alive"),
+    svg("line", { x1: peakAt, x2: peakAt, y1: ceiling, y2: bottom, class: "peak" }),
+    svg("circle", { cx: peakAt, cy: up.at(live_bytes[peak]), r: 4, class: "peak" }),
+    svg(
+      "text",
+      { x: peakAt + (isLate ? -8 : 8), y: up.at(live_bytes[peak]) + 16, class: `label ${isLate ? "end" : ""}` },
+      `peak: ${byteSize(live_bytes[peak])}`,
+    ),
   );
 }

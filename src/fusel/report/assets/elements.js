@@ -75,6 +75,9 @@ function cell(content) {
     const code = html("pre");
     return [code, batched(code, page.listings[content.listing].split(/^/m), String, CODE_LINES_AT_ONCE)];
   }
+  if (content.folded !== undefined) {
+    return html("details", {}, html("summary", {}, content.folded), content.lines.map((line) => html("div", {}, line)));
+  }
   const { text, to, bar } = content;
   if (bar !== undefined) {
     const fill = html("i");
@@ -109,7 +112,8 @@ function drawTable({ title, columns, rows }) {
   return html("section", {}, title && html("h2", {}, title), html("div", { class: "card" }, table, more));
 }
 
-function drawParagraph({ text, is_alarm }) {
+function drawParagraph({ text, is_alarm, is_heading }) {
+  if (is_heading) return html("h2", { class: "heading" }, text);
   return html("p", { class: is_alarm ? "alarm" : "note" }, text);
 }
 

@@ -5,7 +5,7 @@ const FAVOURED = { nodes: 48, edges: 60 };
 const NEAR = { nodes: 24, edges: 28 };
 const FAN = 5; // How many inputs, and users, of one node a neighbourhood takes; the centre gets twice that.
 const LINE = { height: 13, character: 6.7 };
-const READABLE = { least: 0.6, usual: 0.8 };
+const READABLE = 0.55; // A graph that fits only at a smaller scale opens with fewer nodes.
 
 function before(graph, number) {
   const { inputs, controls } = nodeAt([graph, number]);
@@ -17,8 +17,9 @@ function fitsWhole(graph) {
 }
 
 // The nodes in `favoured`, then others, the nearest to `centre` first. A constant or a parameter leads nowhere.
-function neighbourhood(graph, centre, favoured) {
-  if (fitsWhole(graph)) return new Set(nodesOf(graph).keys());
+// A `share` below 1 asks for fewer than usual.
+function neighbourhood(graph, centre, favoured, share) {
+  if (share === 1 && fitsWhole(graph)) return new Set(nodesOf(graph).keys());
   const shown = new Set([centre]);
   const wanted = new Set(favoured);
   let edges = 0;
@@ -31,7 +32,7 @@ function neighbourhood(graph, centre, favoured) {
       const users = inputs.length || number === centre ? usersIn(graph)[number] : [];
       const fan = number === centre ? 2 * FAN : FAN;
       for (const other of [inputs, users].flatMap((others) => others.filter(isWelcome).slice(0, fan))) {
-        const isFull = number !== centre && (shown.size >= most.nodes || edges >= most.edges);
+        const isFull = number !== centre && (shown.size >= most.nodes * share || edges >= most.edges * share);
         if (isFull || shown.has(other)) continue;
         const gained = around(graph, other).filter((each) => shown.has(each)).length;
         if (gained > 2 * FAN) continue; // Many long edges are slow to lay out, and hide the rest.
@@ -167,8 +168,12 @@ class Pane {
   draw(graph, centre, favoured) {
     const total = nodesOf(graph).length;
     this.graph = this.chooser.value = graph;
-    this.shown = neighbourhood(graph, centre, favoured);
-    this.layout = layOut(graph, this.shown);
+    this.viewport.replaceChildren(); // No scroll bar takes room while the scale is chosen.
+    for (const share of [1, 0.99, 0.7, 0.45]) {
+      this.shown = neighbourhood(graph, centre, favoured, share);
+      this.layout = layOut(graph, this.shown);
+      if (this.fit() >= READABLE) break;
+    }
     const { boxes, edges, left, top, width, height } = this.layout;
     this.paths = edges.map((edge) => {
       const attributes = { d: smooth(edge.points), class: `edge ${edge.isControl ? "control" : ""}` };
@@ -176,12 +181,12 @@ class Pane {
     });
     const drawn = [this.paths.map(([path]) => path), boxes.map((box) => this.drawNode(box))];
     this.picture = svg("svg", { viewBox: `${left} ${top} ${width} ${height}` }, drawn);
-    this.picture.setAttribute("width", 0); // No scroll bar takes room while the scale is chosen.
+    this.picture.setAttribute("width", 0);
     this.viewport.replaceChildren(this.picture);
     const whole = `${grouped(total)} node${total === 1 ? "" : "s"}`;
     this.count.textContent = this.shown.size < total ? `${this.shown.size} of ${whole}` : whole;
     this.scale = 1;
-    this.zoom(this.fit() >= READABLE.least ? this.fit() : READABLE.usual);
+    this.zoom(this.fit());
   }
 
   drawNode({ number, lines, x, y, width, height }) {

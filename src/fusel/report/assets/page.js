@@ -7,13 +7,16 @@ const DRAWERS = {
   roofline: drawRoofline,
   arena: drawArena,
   lanes: drawLanes,
+  source: drawSource,
 };
 const LINES_AT_ONCE = 12;
 
 const main = html("main");
-const aside = html("aside");
+const hits = html("div", { class: "hits", hidden: "" });
+const panel = html("div", { class: "panel" });
+const aside = html("aside", {}, hits, panel);
 const tabButtons = page.tabs.map(({ title }, tab) => html("button", { onclick: () => go(tab, state().address) }, title));
-const search = html("input", { type: "search", placeholder: "Find a name, operation or source line", oninput: find });
+const search = html("input", { type: "search", placeholder: "Find a name, operation or a.py:12-20", oninput: find });
 const drawnTabs = [];
 
 function state() {
@@ -53,12 +56,12 @@ function update() {
   tabButtons.forEach((button, number) => button.setAttribute("aria-current", number === tab));
   for (const follower of drawnTabs[tab].followers) follower.follow(address);
   const twins = new Set(address && twinsOf(address).map((twin) => twin.join("/")));
-  for (const element of main.querySelectorAll("[data-address]")) {
+  for (const element of document.querySelectorAll("[data-address]")) {
     element.classList.toggle("selected", element.dataset.address === address?.join("/"));
     element.classList.toggle("twin", twins.has(element.dataset.address));
   }
-  aside.replaceChildren(address ? details(address, tab) : html("p", { class: "note" }, page.hint));
-  aside.scrollTo(0, 0);
+  panel.replaceChildren(address ? details(address, tab) : html("p", { class: "note" }, page.hint));
+  panel.scrollTo(0, 0);
 }
 
 function twinsOf(address) {
@@ -91,9 +94,9 @@ function details(address, tab) {
     html("h2", { class: "name", colour }, name),
     html("p", { class: "quiet" }, op, html("br"), type),
     home !== tab && html("button", { onclick: () => go(home, address) }, "Show in the graph"),
+    fact("Source", source ? source.split("\n") : []),
     own,
     more,
-    fact("Source", source ? [source] : []),
     fact(page.graphs[graph].twin > graph ? "Part of" : "Made of", twinsOf(address), describedLink),
     fact("Inputs", here(before(graph, number)), describedLink),
     fact("Users", here(usersIn(graph)[number]), describedLink),
@@ -101,22 +104,48 @@ function details(address, tab) {
   );
 }
 
-// Looks in the graphs of the open tab, or in all of them if it has none.
+// `3`, `3-9`, or either after a file's name and a colon, stands for whole line numbers.
+function lineTest(wanted) {
+  const [, file = "", first, last = first] = wanted.match(/^(?:(.*):)?(\d+)(?:\s*-\s*(\d+))?$/) ?? [];
+  if (first === undefined) return null;
+  return (source) =>
+    source.split("\n").some((cited) => {
+      const colon = cited.lastIndexOf(":");
+      const runs = cited.slice(colon + 1).split(",").map((run) => run.split("-").map(Number));
+      const isFile = colon > 0 && (!file || `/${cited.slice(0, colon)}`.endsWith(`/${file}`));
+      return isFile && runs.some(([low, high = low]) => low <= +last && +first <= high);
+    });
+}
+
+function drawHit(address) {
+  return [describedLink(address), html("div", { class: "quiet line" }, clipped(nodeAt(address).source ?? "", 80))];
+}
+
+// Looks in the graphs of the open tab, or in all of them if it has none. The hits stay until the text changes.
 function find() {
   const wanted = search.value.trim().toLowerCase();
-  if (!wanted) return update();
+  hits.hidden = !wanted;
+  if (!wanted) return;
   const own = graphsOf(page.tabs[state().tab]);
+  const citesLine = lineTest(wanted);
   const [exact, partial] = [[], []];
   for (const graph of own.length ? own : page.graphs.keys()) {
     nodesOf(graph).forEach((_, number) => {
-      const { name, op, source = "" } = nodeAt([graph, number]);
-      if (!`${name}\n${op}\n${source}`.toLowerCase().includes(wanted)) return;
-      (name.toLowerCase() === wanted ? exact : partial).push([graph, number]);
+      const node = nodeAt([graph, number]);
+      const [name, op, source] = [node.name, node.op, node.source ?? ""].map((text) => text.toLowerCase());
+      const isHit = citesLine ? citesLine(source) : `${name}\n${op}\n${source}`.includes(wanted);
+      if (name === wanted) exact.push([graph, number]);
+      else if (isHit) partial.push([graph, number]);
     });
   }
   const found = exact.concat(partial);
   const nothing = html("p", { class: "note" }, "Nothing matches.");
-  aside.replaceChildren(fact(`${grouped(found.length)} found`, found, describedLink) ?? nothing);
+  hits.replaceChildren(fact(`${grouped(found.length)} found`, found, drawHit) ?? nothing);
+}
+
+function findText(text) {
+  search.value = text;
+  find();
 }
 
 document.title = `${page.title} · fusel`;

@@ -5,6 +5,7 @@ from typing import Any
 
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Metadata
+from fusel.hlo.places import is_own
 from fusel.hlo.shape import TOKEN, Shape
 from fusel.stablehlo.syntax import literals
 from fusel.stablehlo.syntax.scanner import STRING, token, unescape
@@ -22,6 +23,7 @@ _ALIAS_LOCATION = token(r"loc\(#([\w$.]++)\)")
 _FILE_LOCATION = token(rf"({STRING}):(\d{{1,18}})(?::\d++)?(?: to \d*+:\d++)?")
 _AXIS_LABELS = token(r"\[([\w\s,]*+)\]")
 _NOWHERE = Metadata()
+_DEEPEST_STACK = 200
 
 # StableHLO's attributes that are written as `<key = value, ...>`. Those not listed carry nothing we use.
 _STRUCTURES = {
@@ -196,7 +198,7 @@ class AttributeParser(TypeParser):
         return [axes[role] for role in roles]
 
     def _location(self) -> Metadata:
-        """The outermost name, with the file and line of the innermost frame."""
+        """The outermost name, with the call stack."""
         if alias := self.match(_HASH_NAME):
             known = self.aliases.get(alias[1])
             return known if isinstance(known, Metadata) else _NOWHERE
@@ -209,22 +211,25 @@ class AttributeParser(TypeParser):
             )
             # JAX wraps an operation's full name in its kind, as in "add:"("jit(f)/add"(...)).
             is_kind = name.endswith(":") and inner.op_name
-            return inner if is_kind else Metadata(name, inner.source_file, inner.source_line)
+            return inner if is_kind else Metadata(name, inner.source_file, inner.source_line, inner.stack)
         if self.accept("callsite("):
             with self.nested():
                 callee = self._location()
                 self.expect("at")
                 caller = self._location()
             self.expect(")")
-            frame = callee if callee.source_file else caller
-            return Metadata("", frame.source_file, frame.source_line)
+            is_callers = not callee.source_file or (
+                is_own(caller.source_file) and not is_own(callee.source_file)
+            )
+            frame, stack = caller if is_callers else callee, (*callee.frames, *caller.frames)[:_DEEPEST_STACK]
+            return Metadata("", frame.source_file, frame.source_line, stack)
         if self.accept("fused"):
             if self.at("<"):
                 self.skip_brackets()
             parts = self.enclosed("[", self._location, "]")
             name = next((part.op_name for part in parts if part.op_name and part.op_name[-1] != ":"), "")
             frame = next((part for part in parts if part.source_file), _NOWHERE)
-            return Metadata(name, frame.source_file, frame.source_line)
+            return Metadata(name, frame.source_file, frame.source_line, frame.stack)
         if not self.accept("unknown"):
             raise self.expected("a location")
         return _NOWHERE

@@ -68,7 +68,7 @@ class ClusterKernel:
             prepare_weights(module)
             self._compiled[signature] = (
                 specialization,
-                compile_module(module, is_only_called=True).executable.call,
+                compile_module(module),
             )
         except UnsupportedError as error:
             message = f"{self._specializer.function.name} cannot be compiled: {error}"

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fusel.compiler.driver import compile_module
+from fusel.compiler.watching import WATCHERS
 from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.interpreter import Interpreter
@@ -40,6 +41,7 @@ class _Entry:
     def __init__(self, module: Module, specialization: Specialization, may_compile: bool) -> None:
         self.specialization = specialization
         self.execute: Execute = self._interpret
+        self._was_tried = not may_compile
         self._module = module
         self._interpreter = Interpreter()
         shapes = [
@@ -51,9 +53,11 @@ class _Entry:
 
     def _interpret(self, *arrays: Array) -> list[Array]:
         self._runs_left -= 1
-        if self._runs_left == 0:
+        if self._runs_left == 0 or (WATCHERS and not self._was_tried):  # A profile sees only compiled code.
+            self._was_tried = True
             with suppress(UnsupportedError):
-                self.execute = compile_module(self._module).executable.call
+                self.execute = compile_module(self._module)
+                return list(self.execute(*arrays))
         with np.errstate(all="ignore"):
             return [np.array(x, order="C") for x in self._interpreter.call(self._module.entry, arrays)]
 
