@@ -119,7 +119,7 @@ def _convolution_terms(root: Instruction[at.Convolution], index: Index) -> Askin
         (yield lhs, _by_axis(attrs.lhs, image)),
         (yield rhs, _by_axis(attrs.rhs, (feature, channel, *taps))),
     ]
-    in_memory_order = sorted(zip(attrs.rhs[1:], reduced, strict=True), key=lambda pair: pair[0])
+    in_memory_order = sorted(zip(attrs.lhs[1:], reduced, strict=True), key=lambda pair: pair[0])
     return [axis for _, axis in in_memory_order], factors, [_zero(root)]
 
 

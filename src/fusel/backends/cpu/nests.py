@@ -9,7 +9,7 @@ from functools import partial
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.prefetching import Lines, next_panel, next_rows
 from fusel.backends.cpu.scatters import plan_chunks
-from fusel.backends.cpu.schedule import Schedule, choose_schedule
+from fusel.backends.cpu.schedule import Schedule, choose_schedule, in_memory_order
 from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
@@ -115,7 +115,8 @@ class _Nest:
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""
-        axes = [axis for axis in self.stage.reduced + self.schedule.outer if axis in node.variables]
+        reduced = in_memory_order(self.stage.reduced, node)
+        axes = [axis for axis in (*reduced, *self.schedule.outer) if axis in node.variables]
         axes.sort(key=lambda axis: axis is self.schedule.vector)
         lengths = [ranges[axis][1] for axis in axes]
         panel = ir.Buffer(node.dtype, math.prod(lengths))

@@ -86,7 +86,7 @@ def _panel_width(product: Instruction, side: int, cpu: Cpu) -> int | None:
 def _pack(b: Builder, product: Instruction, side: int, width: int) -> None:
     factor = factors_of(product)[side]
     summed = factor.summed
-    if product.op is ops.CONVOLUTION:  # Its loops follow the kernel's axes, and should follow the image's.
+    if product.op is ops.CONVOLUTION:  # Its loops follow the image's axes.
         attrs = product.attrs
         order = [*(axis for _, axis in sorted(zip(attrs.lhs[1:], attrs.rhs[1:], strict=True))), attrs.rhs[0]]
         product.attrs = replace(attrs, rhs=tuple(map(order.index, attrs.rhs)))

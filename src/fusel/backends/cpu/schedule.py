@@ -5,7 +5,7 @@ tiled transpose the one that makes strided loads cheap.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -219,9 +219,17 @@ def _walks_columns(load: ir.Access, schedule: Schedule, costs: StageCosts, cpu: 
     return has_long_rows and load.buffer.byte_size > cpu.trusted_bytes[0]
 
 
+def in_memory_order(axes: Sequence[Variable], packed: ir.Node | None) -> list[Variable]:
+    """As what is packed lies, so that it is read in long runs, even if the loops go another way."""
+    loads = [node for node in ir.operands_first([packed] if packed else []) if isinstance(node, ir.Load)]
+    source = max(loads, key=lambda load: load.buffer.byte_size, default=None)
+    strides = [abs(source.stride(axis) or 0) if source else 0 for axis in axes]
+    return sorted(axes, key=lambda axis: -strides[axes.index(axis)]) if all(strides) else list(axes)
+
+
 def _sweep_sizes(schedule: Schedule, stage: ir.Stage, terms: int) -> dict[Variable, int]:
     sizes = {}
-    for axis in reversed(stage.reduced):
+    for axis in reversed(in_memory_order(stage.reduced, schedule.packed)):
         step = schedule.block.get(axis, 1)
         sizes[axis] = axis.extent if axis.extent <= max(terms, step) else even_size(axis.extent, terms, step)
         terms = max(1, terms // sizes[axis])
