@@ -176,17 +176,40 @@ class Block:
                 f.store(f.lane(value, lane), place)
 
     def store_rows(self, access: ir.RowStore, point: Point) -> None:
-        f, element = self._f, storage_type(access.dtype)
+        f = self._f
         values = [f.splat(to_storage(point.values[x]), point.lanes) for x in access.operands[: access.length]]
         address = self._bound(access, point)
         first, stride = self._progression(access, address)
         if point.lanes == 1 or stride == 1:
-            lanes = f.unit.target.vector_bytes // element.element_bytes
-            for number, piece in enumerate(interleave(f, values, lanes)):
-                f.store(piece, self._pointer(access, first * access.length + number * lanes))
+            self._store_interleaved(access, values, first * access.length)
             return
         for lane, place in enumerate(self._lane_addresses(access, address * access.length, point.lanes)):
             f.store(f.pack([f.lane(value, lane) for value in values]), place)
+
+    def store_all(self, access: ir.Access, values: Sequence[Value], points: Sequence[Point]) -> None:
+        """A value for each point of the block. Vectors whose lanes take turns in memory are stored whole."""
+        length = self._vector and access.stride(self._vector)
+        is_turn = (
+            access.stride(a) == 1 and n == length
+            for a, (_, n) in self._ranges.items()
+            if a is not self._vector
+        )
+        if not length or length == 1 or not any(is_turn):
+            for value, point in zip(values, points, strict=True):
+                self.store(access, value, point)
+            return
+        rows: dict[tuple[int, ...], list[tuple[Value, Point]]] = {}
+        for value, point in zip(values, points, strict=True):
+            others = tuple(offset for axis, offset in point.offsets.items() if access.stride(axis) != 1)
+            rows.setdefault(others, []).append((self._f.splat(to_storage(value), point.lanes), point))
+        for row in rows.values():
+            first, _ = self._progression(access, self._bound(access, row[0][1]))
+            self._store_interleaved(access, [value for value, _ in row], first)
+
+    def _store_interleaved(self, access: ir.Access, values: Sequence[Value], first: Expr) -> None:
+        lanes = self._f.unit.target.vector_bytes // access.dtype.byte_size
+        for number, piece in enumerate(interleave(self._f, values, lanes)):
+            self._f.store(piece, self._pointer(access, first + number * lanes))
 
     def prefetch(self, access: ir.Access, point: Point, *, is_written: bool = False) -> None:
         first, _ = self._progression(access, self._bound(access, point))

@@ -79,3 +79,8 @@ def test_an_initial_value_is_added_once():
 def test_a_scatter_of_rows_adds_repeats_in_order_on_any_number_of_threads():
     rows = np.random.default_rng(0).integers(-5, 55, 4000, dtype=np.int32)
     Compiled(lambda x, rows: jax.ops.segment_sum(x, rows, 50), normal(4000, 40), rows).check()
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4])
+def test_a_product_with_short_rows_stores_them_whole(columns):
+    Compiled(lambda x, y: jnp.einsum("km,kn->mn", x, y), whole(5, 203), whole(5, columns)).check()

@@ -165,6 +165,7 @@ class _Nest:
             ways = [[f.variable(f.splat(seed, lanes)) for seed in seeds] for _ in range(schedule.ways)]
             accumulators[_result_key(stage, place)] = ways
         self._accumulate(stage, reducer, ranges, accumulators, ahead)
+        finished = []
         for place in places:
             ways = accumulators[_result_key(stage, place)]
             totals = reducer.merge_all(f, [[variable.get() for variable in way] for way in ways])
@@ -172,8 +173,9 @@ class _Nest:
                 totals = reducer.merge_lanes(f, totals)
             if reducer.has_identity and not (reducer.is_initial_neutral and is_only_sweep):
                 totals = reducer.merge(f, so_far(place), totals)
-            for result, total in zip(reduction.results, totals, strict=True):
-                results.store(result, total, place)
+            finished.append(totals)
+        for result, values in zip(reduction.results, zip(*finished, strict=True), strict=True):
+            results.store_all(result, values, places)
 
     def _accumulate(
         self,

@@ -102,7 +102,14 @@ def _vector_options(costs: StageCosts, reducer: Reducer | None, cpu: Cpu) -> lis
         packed = (plain := VectorCosts(costs, axis, cpu)).worth_packing()
         options += [] if isinstance(packed, ir.Load) else [plain]  # Its cost is mostly the cache's misses.
         options += [VectorCosts(StageCosts(stage, packed), axis, cpu)] if packed else []
-    good = [option for option in options if option.is_contiguous and option.length >= 2 * option.lanes]
+    terms = math.prod(axis.extent for axis in stage.reduced)
+    good = [
+        option
+        for option in options
+        if option.is_contiguous
+        and option.length >= 2 * option.lanes
+        and option.finishing <= max(terms, option.lanes)
+    ]
     return good or [*options, VectorCosts(costs, None, cpu)]
 
 

@@ -68,8 +68,8 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
         for buffer, accesses in by_buffer.items():
             if stride := digit_stride(accesses, axis):
                 digits[buffer, number] = stride
-            # Each panel reads the other factor again, in one tile or in many.
-            if axis in accesses[0].variables or not (schedule.shared and axis is schedule.vector):
+            # A product goes panel by panel, in one tile or in many.
+            if not (schedule.shared and stage.is_product and axis is schedule.vector):
                 cuts[buffer, number] = _cut_cycles(
                     accesses[0], stage.axes[: number + 1], touched[buffer], buffer in packed, cpu
                 )
