@@ -15,4 +15,5 @@ def fit(x, y):
 if __name__ == "__main__":
     x = jnp.linspace(-1, 1, 64)
     slope, offset = fit(x, 3 * x + 1).tolist()
-    print(f"y = {slope:.2f} x + {offset:.2f}, on {jax.default_backend()}")
+    print(f"y = {slope:.2f} x + {offset:.2f}")
+    print(f"on {x.device}, by {x.device.client.platform_version.splitlines()[-1]}")

@@ -13,6 +13,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from fusel.backends.protocol import AnyImage
 from fusel.backends.table import find_backend
 from fusel.compiler.driver import compile_module, compile_text
@@ -116,7 +118,8 @@ class Compiled:
         host = Host(callbacks=self.callbacks, is_donating=True)
         image = group.device(0, count).code.image
         if processes:
-            return lambda *arrays: tuple(group.run_rank(current_job(tuple(processes)), arrays, host)), image
+            job = partial(current_job, tuple(processes), jax.process_index())
+            return lambda *arrays: tuple(group.run_rank(job(), arrays, host)), image
         threads = group.load()
 
         def call(*shards: Array) -> tuple[Array, ...]:

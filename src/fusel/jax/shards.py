@@ -1,5 +1,6 @@
 """Between a device's array and the whole. Devices of one process share memory, so most of this is views."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Tiling
 from fusel.hlo.shape import Dims, Shape
+from fusel.runtime.lowlevel.foreign import WORD_BYTES, WRITEABLE, NdArray
 from fusel.runtime.lowlevel.library import native_runtime
 
 
@@ -26,10 +28,15 @@ class Dealing:
         self._holders = {place: device for device, place in enumerate(self._places)}
 
     def join(self, shards: tuple[Array, ...]) -> Array:
-        if self._tiling.is_replicated:
-            return shards[0]
+        """It is writeable only if it is new, or if every shard was given up."""
         base = shards[0].base
+        if self._tiling.is_replicated:
+            if isinstance(base, np.ndarray):  # A part of another array, which is not aligned as a result is.
+                shards[0].flags.writeable = False
+            return shards[0]
         if isinstance(base, np.ndarray) and base.shape == self._whole.dims and self._are_views(shards, base):
+            if all(shard.flags.writeable for shard in shards):
+                _unlock(base)
             return base
         whole = native_runtime().empty(self._whole)
         for place, device in sorted(self._holders.items()):
@@ -58,6 +65,11 @@ class Dealing:
             for place, index in self._slices.items()
         }
         return [pieces[place] for place in self._places]
+
+
+def _unlock(array: Array) -> None:
+    """NumPy's own way refuses, since it cannot tell that a capsule's memory is writeable."""
+    ctypes.c_int.from_address(id(array) + NdArray.FLAGS * WORD_BYTES).value |= WRITEABLE
 
 
 def _contiguous(array: Array, shape: Shape) -> Array:

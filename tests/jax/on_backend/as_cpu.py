@@ -55,6 +55,18 @@ def test_a_donated_array_is_written_in_place_unless_it_can_be_seen(share):
     assert np.asarray(y).sum() == 196 and (share is None or seen.sum() == 240)
 
 
+@pytest.mark.parametrize("axes", [(), ("a",)])
+def test_a_donated_array_on_several_devices_is_written_in_place_too(axes):
+    step = jax.jit(lambda x: x * 2, donate_argnums=0)
+    x = step(put(X, *axes))
+    addresses = [shard.data.unsafe_buffer_pointer() for shard in x.addressable_shards]
+    x = step(x)
+    assert [shard.data.unsafe_buffer_pointer() for shard in x.addressable_shards] == addresses
+    seen = np.asarray(x.addressable_data(3))
+    assert_array_equal(step(x), 8 * X)
+    assert_array_equal(seen[-1], 4 * X[-1])
+
+
 def test_a_ref_keeps_its_memory():
     ref = jax.new_ref(double(X))
     address = ref.unsafe_buffer_pointer()

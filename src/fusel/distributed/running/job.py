@@ -22,8 +22,8 @@ Request = tuple[Any, int]  # MPI's, and the peer that it needs.
 class Job:
     """The ranks that were started together with this process."""
 
-    def __init__(self, ranks: Sequence[int] = ()) -> None:
-        """With `ranks`, only those take part, and they are numbered in that order."""
+    def __init__(self, ranks: Sequence[int] = (), own_rank: int = 0) -> None:
+        """With `ranks`, only those take part, numbered in that order. This must be `own_rank`."""
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
@@ -43,6 +43,8 @@ class Job:
                     f"the program spans process {max(ranks)}, but the MPI job's size is "
                     f"{members.Get_size()}; start the processes with mpiexec"
                 )
+            if members.Get_rank() != own_rank:
+                raise ArgumentError(f"MPI rank {members.Get_rank()} was started as process {own_rank}")
             members = members.Create_group(members.Get_group().Incl(ranks))
         self.rank: int = members.Get_rank()
         self.size: int = members.Get_size()
@@ -117,8 +119,8 @@ class Job:
 
 
 @cache
-def current_job(ranks: tuple[int, ...] = ()) -> Job:
-    return Job(ranks)
+def current_job(ranks: tuple[int, ...] = (), own_rank: int = 0) -> Job:
+    return Job(ranks, own_rank)
 
 
 def texts(told: Array) -> list[str]:

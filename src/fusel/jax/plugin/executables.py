@@ -40,6 +40,7 @@ class LoadedExecutable(Handle):
             traced_call=self.reference(compiled.traced_call),
             stand_ins=[id(_TOKEN) if shape.dtype is DType.TOKEN else 0 for shape in parameters],
             donated=[number for number, port in enumerate(source.parameters) if port.is_donated],
+            runs_once=compiled.program is not None and source.partitions > 1,
             placeholders=self.reference(tuple(map(_placeholder, results)) * len(local)),
             memories=int64s(
                 [client.memories[n, x.memory_kind].address for n in local.values() for x in source.results]

@@ -102,21 +102,40 @@ def _gather_arrays(f: Builder, executable: Record, arguments: Record) -> Value:
 
 
 def _give_up_donated(f: Builder, executable: Record, arguments: Record, arrays: Value) -> None:
-    """An array becomes writeable if the call's is then the only reference to it, and its memory is ours.
-
-    A weak reference counts too: it is how a program knows that what it made from the array is still right.
-    """
     donated, options = executable.inner(EXECUTABLE["donated"]), arguments.follow(_Execute.OPTIONS)
     with f.loop(0, donated[1]) as position:
         number, is_kept = donated.follow(0)[position], f.variable(f.constant(BOOL, False))
         with f.loop(0, options[_Options.NOT_DONATED_COUNT]) as other:
             is_kept.set(is_kept.get() | options.follow(_Options.NOT_DONATED)[other].eq(number))
-        with f.when(~is_kept.get()), f.loop(0, arguments[_Execute.DEVICE_COUNT]) as device:
-            f.call(DELETE_BUFFER, None, arguments.follow(_Execute.INPUTS).follow(device).pointer(number))
-            array = tuple_items(f, arrays).follow(device * arguments[_Execute.INPUT_COUNT] + number)
-            is_ours = f.call("PyCapsule_IsValid", S32, array.pointer(NdArray.BASE), null(f)).ne(0)
-            with f.when(is_ours & array[0].eq(1) & array[NdArray.WEAK_REFERENCES].eq(0)):
-                f.store(array.read(NdArray.FLAGS, S32) | WRITEABLE, array.address(NdArray.FLAGS))
+        with f.when(~is_kept.get()):
+            with f.loop(0, arguments[_Execute.DEVICE_COUNT]) as device:
+                f.call(DELETE_BUFFER, None, arguments.follow(_Execute.INPUTS).follow(device).pointer(number))
+            _mark_exclusive(
+                f, executable[EXECUTABLE["runs_once"]].ne(0), arguments, tuple_items(f, arrays).inner(number)
+            )
+
+
+def _mark_exclusive(f: Builder, runs_once: Value, arguments: Record, arrays: Record) -> None:
+    """An array becomes writeable if only this argument refers to it, and its memory is ours.
+
+    A weak reference counts too: it is how a program knows that what it made from the array is still right.
+    Devices that one run serves may share it, and it may be their view of a whole array.
+    """
+    device_count, stride = arguments[_Execute.DEVICE_COUNT], arguments[_Execute.INPUT_COUNT]
+    with f.loop(0, device_count) as device:
+        array = arrays.follow(device * stride)
+        holders, base = f.variable(f.constant(S64, 1)), f.variable(array.pointer(NdArray.BASE))
+        with f.when(runs_once):
+            with f.loop(0, device_count) as other:
+                holders.set(
+                    holders.get() + (other.ne(device) & arrays.pointer(other * stride).eq(array.base)).to(S64)
+                )
+            whole = Record(f, base.get())
+            with f.when(whole.base.ne(0)), f.when(whole[TYPE_WORD].eq(array[TYPE_WORD])):
+                base.set(whole.pointer(NdArray.BASE))
+        is_ours = f.call("PyCapsule_IsValid", S32, base.get(), null(f)).ne(0)
+        with f.when(is_ours & array[0].eq(holders.get()) & array[NdArray.WEAK_REFERENCES].eq(0)):
+            f.store(array.read(NdArray.FLAGS, S32) | WRITEABLE, array.address(NdArray.FLAGS))
 
 
 def _hand_over(f: Builder, executable: Record, arguments: Record, returned: Value) -> None:

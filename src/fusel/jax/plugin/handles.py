@@ -94,6 +94,7 @@ EXECUTABLE = Form(
     traced_call=1,  # The same, while JAX's profiler records.
     stand_ins=2,  # For each parameter: null, or the array to pass whatever the argument is.
     donated=2,  # Numbers of parameters.
+    runs_once=1,  # Whether one run serves all the devices, which may then share a donated array.
     placeholders=1,  # A tuple of arrays with the results' shapes, and no memory to speak of.
     memories=1,  # Of the results, device after device.
     Executable_Name=2,
