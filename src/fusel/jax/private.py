@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -260,6 +261,24 @@ def patch_clients(compile_and_load: Function, deserialize: Function, describe: F
     _wrap(_jax.Client, "deserialize_executable", only_ours(deserialize))
     _wrap(_jax.LoadedExecutable, "get_hlo_text", describe)
     _wrap(import_module("jax._src.dlpack"), "_to_dlpack", _export_alias)
+    _wrap(xla_client, "encode_inspect_sharding_callback", _note_inspector)
+
+
+_inspectors: weakref.WeakValueDictionary[bytes, Function] = weakref.WeakValueDictionary()
+
+
+def _note_inspector(original: Function, callback: Function) -> bytes:
+    key: bytes = original(callback)
+    _inspectors[key] = callback
+    return key
+
+
+def report_sharding(key: bytes, op_sharding: bytes | None) -> None:
+    """None stands for a value inside `shard_map`."""
+    if callback := _inspectors.get(key):
+        (parsed := xla_client.OpSharding()).ParseFromString(op_sharding or b"")
+        kind = xla_client.HloSharding
+        callback(kind.manual() if op_sharding is None else kind.from_proto(parsed))
 
 
 def _export_alias(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:

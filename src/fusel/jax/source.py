@@ -14,7 +14,7 @@ from fusel.hlo.meshes import Mesh, Tiling, parse_mesh, read_tilings
 from fusel.hlo.module import Module
 from fusel.hlo.ops.custom_calls import is_known_target
 from fusel.hlo.shape import Dims, Shape
-from fusel.jax import private
+from fusel.jax import inspection, private
 from fusel.jax.constants import CONSTANT_TARGET, detach_constants
 from fusel.jax.mlir import entry_function, shape_of
 from fusel.runtime.imports import Callback
@@ -87,6 +87,7 @@ class Source:
         ports = self.parameters if has_own_buffers and self.partitions == 1 else ()
         self.immutable = [number for number, port in enumerate(ports) if not port.is_donated]
         self.has_weights = False  # Which its text lacks, so that the text does not tell programs apart.
+        self._is_inspected = False
         self._unread: list[str] = []
 
     def prepare(self) -> tuple[str, Callable[[], Module], list[Callback]]:
@@ -98,6 +99,7 @@ class Source:
         operation, callbacks, self.has_weights = module.operation, list(self.callbacks), bool(detached)
         text = operation.get_asm()
         targets = {name for name in _CALL_TARGET.findall(text) if not name.startswith(_READ_AS_OPERATIONS)}
+        self._is_inspected = inspection.TARGET in targets
         if foreign := {name for name in targets if not is_known_target(name)}:
             from fusel.jax.ffi.binding import bind_foreign_calls
 
@@ -127,7 +129,7 @@ class Source:
     def tilings(self) -> tuple[list[Tiling], list[Tiling]]:
         """How the parameters and the results are dealt out. What JAX left open, Shardy's propagation says."""
         operation, ports = self.module.operation, (self.parameters, self.results)
-        if self.partitions > 1 and any(map(_is_open, (*self.parameters, *self.results))):
+        if self.partitions > 1 and (self._is_inspected or any(map(_is_open, (*ports[0], *ports[1])))):
             with self.module.context:
                 operation = operation.clone(ip=False)
                 passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(operation)
@@ -137,6 +139,8 @@ class Source:
             for each in (operation.regions[0].blocks[0] if self.partitions > 1 else ())
             if each.operation.name == "sdy.mesh"
         }
+        if self._is_inspected:
+            inspection.report_shardings(operation, meshes)
         parameters, results = ([self._tiling(port, meshes) for port in side] for side in ports)
         return parameters, results
 

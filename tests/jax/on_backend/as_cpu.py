@@ -156,11 +156,12 @@ def test_an_automatically_sharded_program_runs_and_propagates_shardings():
     @jax.jit
     def work(x, y):
         jax.debug.callback(lambda x: seen.append(x.shape), x)
+        jax.debug.inspect_array_sharding(x + 1, callback=lambda sharding: seen.append(sharding.spec))
         return x + 1, (x @ y).sum()
 
     x = put(X, "a", "b")
     shifted, total = work(x, put(X, "b"))
-    assert shifted.sharding.is_equivalent_to(x.sharding, 2) and seen == [(4, 4)]
+    assert shifted.sharding.is_equivalent_to(x.sharding, 2) and seen == [P("a", "b"), (4, 4)]
     assert all((shard.data == (X + 1)[shard.index]).all() for shard in shifted.addressable_shards)
     assert np.asarray(total) == (X @ X).sum()
 
@@ -221,6 +222,8 @@ def test_a_foreign_handler_has_state_scratch_futures_and_errors():
 
 def test_a_buffer_callback_writes_its_result():
     def triple(context, out, x):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="not available"):
+            _ = context.stream
         np.asarray(out)[...] = 3 * np.asarray(x)
 
     assert_array_equal(jax.jit(buffer_callback(triple, jax.ShapeDtypeStruct(X.shape, X.dtype)))(X), 3 * X)

@@ -7,9 +7,12 @@ import ctypes
 from enum import IntEnum
 from functools import cache
 
+import jax
+
 from fusel.compiler.store.cache import cached_object
+from fusel.jax import private
 from fusel.jax.status import Code
-from fusel.jax.words import Pool
+from fusel.jax.words import Pool, words_at
 from fusel.native.backend import Library, emit_object
 from fusel.native.builder import Builder
 from fusel.native.target import Target, host_target
@@ -24,6 +27,7 @@ _FUNCTIONS = """Error_Create Error_GetDetails Error_Destroy Handler_Register Str
     Future_Create Future_SetAvailable Future_SetError RunId_Get DeviceOrdinal_Get
     Context_FindExtension CustomOptions_Get"""
 _NEW_ERROR = "new_error"
+_ERROR_CREATE = 6  # Its word in the table.
 STAGE_COUNT = 5
 
 
@@ -35,7 +39,8 @@ class Context(IntEnum):
     RUN = 2
     DEVICE = 3
     NO_OPTIONS = 4
-    STATES = 5  # For each stage, the address of a `State`.
+    XLA_API = 5  # For a handler of jaxlib's, which takes some errors for XLA's own objects. Otherwise null.
+    STATES = 6  # For each stage, the address of a `State`.
 
 
 class State(IntEnum):
@@ -72,6 +77,21 @@ def api() -> Api:
     return made
 
 
+@cache
+def xla_api() -> int:
+    """XLA's own table, which it shows to a new handler when it asks for that one's version."""
+    shown = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+    def handler(frame: int) -> None:
+        _, extension, table = words_at(frame)[:3]
+        shown.append(table)
+        ctypes.memmove(words_at(extension)[3] + WORD_BYTES, table + 2 * WORD_BYTES, 3 * WORD_BYTES)
+
+    private.register_cpu_handler(f"fusel_probe_{id(immortal(handler))}", jax.ffi.pycapsule(handler))
+    return int(shown[0])
+
+
 def _compile(target: Target) -> bytes:
     unit = Unit(target)
 
@@ -83,10 +103,10 @@ def _compile(target: Target) -> bytes:
     for name, reason in {
         "Handler_Register": "handlers are registered through jax.ffi",
         "Type_Register": "types are registered through jax.ffi",
-        "Stream_Get": "a call on the CPU has no stream",
     }.items():
         _fail(define(name)[0], Code.UNIMPLEMENTED, reason)
 
+    _write_no_stream(*define("Stream_Get"))
     f, arguments = define("Context_Get")
     arguments[4] = data = arguments.follow(2)[Context.USER_DATA]
     with f.when(data.eq(0)):
@@ -116,6 +136,20 @@ Function = tuple[Builder, Record]
 def _fail(f: Builder, code: Code, message: str) -> None:
     text = f.symbol(f.unit.data(f"fusel: {message}\0".encode()))
     f.ret(f.call(_NEW_ERROR, POINTER, f.constant(S64, int(code)), text))
+
+
+def _write_no_stream(f: Builder, arguments: Record) -> None:
+    message, xla = "XLA FFI GPU context is not available", arguments.follow(2).follow(Context.XLA_API)
+    with f.when(xla.base.eq(0)):
+        _fail(f, Code.UNIMPLEMENTED, message)
+    f.ret(foreign_error(f, xla, f.symbol(f.unit.data(f"{message}\0".encode())), int(Code.UNIMPLEMENTED)))
+
+
+def foreign_error(f: Builder, api: Record, message: Value, code: Value | int) -> Value:
+    """An error that somebody else's table of functions makes."""
+    request = Record(f, f.stack(4 * WORD_BYTES))
+    request[0], request[1], request[2], request[3] = 3 * WORD_BYTES + 4, 0, message, code
+    return f.call(api.pointer(_ERROR_CREATE), POINTER, request.base)
 
 
 def _zeros(f: Builder, word_count: int) -> Record:

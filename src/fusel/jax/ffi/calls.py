@@ -13,7 +13,7 @@ import numpy as np
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.shape import Shape
 from fusel.jax import private
-from fusel.jax.ffi.api import STAGE_COUNT, Context, Error, Future, State, api
+from fusel.jax.ffi.api import STAGE_COUNT, Context, Error, Future, State, api, xla_api
 from fusel.jax.plugin.protocol import ELEMENT_TYPES
 from fusel.jax.status import StatusError
 from fusel.jax.words import Pool, int64s, words_at
@@ -134,7 +134,16 @@ class _Frame:
         self.states = [int64s([0] * len(State)) for _ in range(1, STAGE_COUNT)]
         no_options = pool.place(*_encode(pool, {}))
         self.context = int64s(
-            pool.flatten(user_data, choose_threads(None), 0, 0, no_options, lasting, *self.states)
+            pool.flatten(
+                user_data,
+                choose_threads(None),
+                0,
+                0,
+                no_options,
+                xla_api() if user_data else 0,
+                lasting,
+                *self.states,
+            )
         )
         count = len(signature.operands)
         operands, results = (

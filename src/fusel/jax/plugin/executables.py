@@ -8,20 +8,18 @@ from functools import cached_property
 import numpy as np
 
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.meshes import Tiling
 from fusel.hlo.shape import Shape
 from fusel.jax.plugin.devices import Client
 from fusel.jax.plugin.handles import EXECUTABLE, Handle
 from fusel.jax.plugin.library import plugin_library
 from fusel.jax.plugin.protocol import ELEMENT_TYPES, FLOAT_ATTRIBUTE
 from fusel.jax.programs import Compiled
-from fusel.jax.protobuf import message
+from fusel.jax.protobuf import message, op_sharding
 from fusel.jax.source import Port
 from fusel.jax.words import Field, int64s
 from fusel.runtime.thunks import KernelThunk, Thunk
 
 _TOKEN = np.broadcast_to(np.zeros((), DType.TOKEN.numpy), ())  # Read-only, so never taken for a donation.
-_REPLICATED, _TILED, _UNREDUCED = 0, 3, 6  # Kinds of sharding.
 
 
 class LoadedExecutable(Handle):
@@ -62,8 +60,8 @@ class LoadedExecutable(Handle):
             Executable_OutputMemoryKinds=self._texts([port.memory_kind.encode() for port in source.results]),
             Executable_ParameterMemoryKinds=self._texts([x.memory_kind.encode() for x in source.parameters]),
             # An empty tuple has a sharding too.
-            Executable_OutputShardings=self._texts(list(map(_sharding, source.tilings[1])) or [b""]),
-            Executable_ParameterShardings=self._texts(list(map(_sharding, source.tilings[0]))),
+            Executable_OutputShardings=self._texts(list(map(op_sharding, source.tilings[1])) or [b""]),
+            Executable_ParameterShardings=self._texts(list(map(op_sharding, source.tilings[0]))),
             Executable_GetOutputLayouts=_layouts(source.results),
             Executable_GetParameterLayouts=_layouts(source.parameters),
             Executable_SizeOfGeneratedCodeInBytes=compiled.code_bytes,
@@ -102,20 +100,6 @@ def _placeholder(shape: Shape) -> Array:
 
 def _layouts(ports: Sequence[Port]) -> tuple[Field, ...]:
     return len(ports), int64s([plugin_library().layout(port.layout) for port in ports])
-
-
-def _sharding(tiling: Tiling) -> bytes:
-    """An `OpSharding`."""
-    if tiling.is_replicated:
-        return b""
-    if tiling.terms == tiling.devices.size:
-        return message((1, _UNREDUCED))
-    others = {
-        kind: n for kind, n in ((_UNREDUCED, tiling.terms), (_REPLICATED, tiling.devices.shape[-1])) if n > 1
-    }
-    last = [(8, kind) for kind in others] if tiling.terms > 1 else [(6, len(others))]
-    dims = [(3, count) for count in (*tiling.counts, *others.values())]
-    return message((1, _TILED), *dims, *((4, int(number)) for number in tiling.devices.flat), *last)
 
 
 def _memory_stats(

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from fusel.jax.ffi.api import foreign_error
 from fusel.jax.plugin.buffers import DELETE_BUFFER, NEW_BUFFER, deleted_error
 from fusel.jax.plugin.crossing import (
     DEFER_INTERRUPT,
@@ -172,11 +173,8 @@ def write_guest_call(unit: Unit) -> None:
     error = Record(f, f.call(_RUN_GUEST, POINTER, frame.base))
     with f.when(error.base.eq(0)):
         f.ret(0)
-    request = Record(f, f.stack(4 * WORD_BYTES))
     f.store(f.constant(U8, 0), error.address(Error.MESSAGE), error[Error.LENGTH])
-    request[0], request[1] = 3 * WORD_BYTES + 4, 0
-    request[2], request[3] = error.address(Error.MESSAGE), error[Error.CODE]
-    theirs = f.call(api.pointer(6), POINTER, request.base)
+    theirs = foreign_error(f, api, error.address(Error.MESSAGE), error[Error.CODE])
     f.call("PyMem_RawFree", None, error.base)
     f.ret(theirs)
 
