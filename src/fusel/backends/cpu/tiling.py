@@ -68,11 +68,16 @@ def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
         for buffer, accesses in by_buffer.items():
             if stride := digit_stride(accesses, axis):
                 digits[buffer, number] = stride
-            # A product goes panel by panel, in one tile or in many.
-            if not (schedule.shared and stage.is_product and axis is schedule.vector):
-                cuts[buffer, number] = _cut_cycles(
-                    accesses[0], stage.axes[: number + 1], touched[buffer], buffer in packed, cpu
+            kinds = {access.variables: access for access in reversed(accesses)}.values()
+            # A product reads its factors panel by panel, in one tile or in many.
+            is_by_panel = schedule.shared and stage.is_product and axis is schedule.vector
+            cuts[buffer, number] = sum(
+                _cut_cycles(
+                    access, stage.axes[: number + 1], touched[buffer] // len(kinds), buffer in packed, cpu
                 )
+                for access in kinds
+                if not (is_by_panel and isinstance(access, ir.Load))
+            )
         if stage.is_scatter:  # Each part goes through all the indices again.
             cuts[lowered.results[0], number] += (
                 0 if any(axis in g.variables for g in stage.guards) else 4 * stage.point_count / axis.extent
