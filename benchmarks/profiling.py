@@ -1,12 +1,12 @@
 """What a profile adds to each workload's run time: the ratio of the best calls with it and without."""
 
 import argparse
-import re
 import time
 from statistics import geometric_mean
 
 import jax
-from workloads import WORKLOADS
+from suites.kernels import SUITE
+from suites.registry import Workload
 
 import fusel
 from fusel.report.session import Session
@@ -14,9 +14,10 @@ from fusel.report.session import Session
 CALLS = 7
 
 
-def ratio(name: str, threads: int | None) -> float:
-    function, arguments = WORKLOADS[name][1]()
-    module, leaves = fusel.jit(function).lower(*arguments), jax.tree.leaves(arguments)
+def ratio(workload: Workload, threads: int | None) -> float:
+    function, arguments, *_ = workload.build()
+    with jax.enable_x64(workload.x64):
+        module, leaves = fusel.jit(function).lower(*arguments), jax.tree.leaves(arguments)
     plain = fusel.compile(module, threads=threads).executable
     clock = time.process_time if threads == 1 else time.perf_counter
     best = [float("inf")] * 2
@@ -35,10 +36,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="with 1, CPU time is counted, which suits a busy machine")
     options = parser.parse_args()
     ratios = []
-    for name in filter(re.compile(options.pattern).search, WORKLOADS):
-        ratios.append(ratio(name, options.threads))
-        print(f"{name:24} {ratios[-1]:.3f}", flush=True)
-    print(f"{'geometric mean':24} {geometric_mean(ratios):.3f}")
+    for workload in SUITE.matching(options.pattern):
+        ratios.append(ratio(workload, options.threads))
+        print(f"{workload.label:36} {ratios[-1]:.3f}", flush=True)
+    print(f"{'geometric mean':36} {geometric_mean(ratios):.3f}")
 
 
 if __name__ == "__main__":

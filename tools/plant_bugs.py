@@ -28,7 +28,7 @@ class Bug(NamedTuple):
 
 BUGS = {
     # Passes.
-    "layout": Bug("passes/expand/layouts.py", "key=result_order.__getitem__", "key=int"),
+    "layout": Bug("passes/expand/layouts.py", "b.transpose(x, operand_order)", "x"),
     "padding": Bug(
         "passes/windows.py",
         "pad_for_window(b, x, fill, window)",

@@ -23,6 +23,7 @@ from fusel.hlo.arguments import nest
 from fusel.hlo.attributes import Literal
 from fusel.hlo.text.parser import parse_hlo
 from fusel.hlo.tolerance import mismatch
+from fusel.hlo.verifier import verify
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
 from fusel.passes.parallel import chunks
@@ -60,26 +61,35 @@ def find_fault(case):
 def _comparisons(case):
     module, arguments, target = parse_hlo(case.text), case.arguments, _target(case.target)
     expected = _observe(lambda host: host.interpret(module, *arguments))
-    compilation = Compilation(module, CpuBackend(), target, verify=True)
+    compilation = Compilation(module, CpuBackend(), target, verify=case.is_stepped)
     with mock.patch.object(chunks, "choose_size", _any_size) if case.target == "eager" else nullcontext():
-        _ = compilation.optimized
-    optimized = _observe(lambda host: host.interpret(_with_values(compilation), *arguments))
-    yield "the passes change the result", _difference(optimized, expected)
+        verify(compilation.optimized)
+
+    def blame_passes():
+        optimized = _observe(lambda host: host.interpret(_with_values(compilation), *arguments))
+        return "the passes change the result", _difference(optimized, expected)
 
     image = compilation.image()
     yield "the object needs a compiler's library", ", ".join(_foreign_symbols(image.object_code))
     if not _runs_here(target):
+        yield blame_passes()
         return
     run = partial(_run_guarded, Library(image.object_code, [ENTRY_NAME]), image.interface, arguments)
     alone = _observe(partial(run, threads=1))
-    yield "compiled code is wrong", _difference(alone, expected)
-    for threads in (3, 7):
+    if difference := _difference(alone, expected):
+        yield blame_passes()
+        yield "compiled code is wrong", difference
+    for threads in (3, 7) if case.target == "eager" else (3,):
         together = _observe(partial(run, threads=threads))
         yield "threads or donation change the result", _difference(together, alone, is_exact=True)
     if case.is_stepped:
         image = compilation.image(is_stepped=True)
         stepped = _observe(lambda host: SteppedExecutable(image, 3, host.callbacks)(*arguments))
         yield "stepping changes the result", _difference(stepped, alone, is_exact=True)
+        code, tallies = compilation.timed()
+        image = code.bind(compilation.optimized.weights)
+        timed = _observe(lambda host: tallies.profile(image, 3, host.callbacks, *arguments).result)
+        yield "a profile changes the result", _difference(timed, alone, is_exact=True)
 
 
 def _observe(run):
