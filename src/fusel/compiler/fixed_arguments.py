@@ -18,6 +18,7 @@ from fusel.compiler.store.image_sections import bytes_of
 from fusel.compiler.weights import Unbound
 from fusel.hlo.dtype import Array
 from fusel.runtime.executable import Executable
+from fusel.runtime.lowlevel.foreign import item_addresses
 from fusel.runtime.lowlevel.heap import is_own_array
 from fusel.runtime.resources import memory_bytes
 
@@ -35,7 +36,7 @@ _results: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionar
 
 @dataclass(frozen=True)
 class _Bound:
-    identities: tuple[int, ...]
+    identities: bytes
     # Holding or watching an array stops its identity from being reused, and a donation from writing to it.
     declared: tuple[Array, ...]
     watched: Watched
@@ -80,7 +81,7 @@ class BoundOnCall:
             return self._successor
         self._calls += 1
         bound = self._bound
-        if bound and bound.identities == tuple(map(id, self._pick(arrays))):
+        if bound and bound.identities == item_addresses(self._pick(arrays)):
             return bound.loaded
         del bound
         return self._bind(arrays)
@@ -113,7 +114,7 @@ class BoundOnCall:
             watched = {number: weakref.ref(arrays[number], forget) for number in self._guessed}
             self._watched, self._bound = (
                 watched,
-                _Bound(tuple(map(id, self._pick(arrays))), declared, watched, loaded),
+                _Bound(item_addresses(self._pick(arrays)), declared, watched, loaded),
             )
         return loaded
 

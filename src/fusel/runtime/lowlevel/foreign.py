@@ -117,6 +117,11 @@ def numpy_function(f: Builder, function: NumPyFunction) -> Value:
     return pointer_to(f, numpy_address(function))
 
 
+def item_addresses(items: tuple[object, ...]) -> bytes:
+    """The identities of a tuple's items, many times quicker than by calling `id` on each."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * WORD_BYTES)
+
+
 def tuple_items(f: Builder, value: Value) -> Record:
     return Record(f, f.address(value, tuple.__basicsize__))
 
