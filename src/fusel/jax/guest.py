@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fusel.compiler.fixed_arguments import BoundOnCall
+from fusel.compiler.watching import WATCHERS
 from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.shape import Shape
@@ -74,7 +75,8 @@ class _Guest(Handle):
     def __init__(self, compiled: Compiled) -> None:
         super().__init__(GUEST)
         self._compiled = compiled
-        self.calls_python = bool(compiled.callbacks) or compiled.device != "cpu"
+        # Such calls are waited for, which a profile needs too.
+        self.calls_python = bool(compiled.callbacks or WATCHERS) or compiled.device != "cpu"
         itself: Any = weakref.proxy(self)
         self.fill(
             call=self.reference(partial(_Guest._call_first, itself)),

@@ -40,7 +40,7 @@ _THEMES = (
         {reductions.normalize: 6, reductions.reduce: 1, products.dot: 4, products.convolution: 1}
         | {elementwise.binary: 5, movement.reshape: 2, movement.transpose: 2, movement.stencil: 3}
         | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5}
-        | {products.narrow: 3, products.layer: 1},
+        | {products.narrow: 3, products.layer: 1, reductions.total: 2, reductions.first_best: 0.5},
     ),
     # Work for several threads, on a target that shares however little there is.
     _Theme(15, {60: 2, 300: 4, 1500: 2}, parallel.MOVES, ["eager"] * 5 + ["host"]),

@@ -89,13 +89,34 @@ def reduce(s, x, axes=None):
     return _reduction(s, ops.REDUCE, x, at.Dimensions(axes), math.prod(pick(x.array.dims, axes)))
 
 
+def total(s, x):
+    """A sum of everything from any initial value, which a long reduction's blocks must count once."""
+    x, start = s.convert(x, DType.S32), s.like(INDEX)
+    return s.reduce(x, start, range(x.array.rank), s.rng.choice([ops.ADD, ops.ADD, ops.XOR]))
+
+
+def first_best(s, x):
+    """Like argmax, but only the order of the terms breaks ties, and their labels need not rise."""
+    if not x.array.dims:
+        return None
+    x, axis = s.whole(s.convert(x, DType.S32), 3), s.rng.randrange(x.array.rank)
+    labels = s.iota(x.array, axis) if s.chance(0.7) else s.progression(x.array)
+
+    def body(b, p, i, q, j):
+        keeps = b.compare(p, at.Direction.GE, q)
+        return b.pack([b.select(keeps, p, q), b.select(keeps, i, j)])
+
+    function, initial = s.function([INDEX] * 4, body), [s.full(INDEX, start) for start in (-100, 0)]
+    return s.unpack(s.emit(ops.REDUCE, x, labels, *initial, attrs=at.Dimensions((axis,)), called=[function]))
+
+
 def normalize(s, x):
     """Combines each element with a reduction of its row, as softmax does."""
     axes = _reduced_axes(s, x)
     for _ in range(s.rng.choice([1, 1, 2])):
-        total = reduce(s, x, axes)[0]
-        x = combine(s, x, s.broadcast(total, x.array.dims, other_axes(x.array.rank, axes)))
-    return [total, x] if s.chance(0.3) else x
+        summary = reduce(s, x, axes)[0]
+        x = combine(s, x, s.broadcast(summary, x.array.dims, other_axes(x.array.rank, axes)))
+    return [summary, x] if s.chance(0.3) else x
 
 
 def argmax(s, x):
@@ -224,6 +245,8 @@ MOVES = {
     reduce: 6,
     normalize: 4,
     argmax: 2,
+    first_best: 1,
+    total: 0.5,
     reduce_window: 2,
     cumulate: 1,
     select_and_scatter: 0.6,
