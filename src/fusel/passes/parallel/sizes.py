@@ -23,9 +23,9 @@ from fusel.passes.parallel.regions import Region
 
 _THREADS = (1, 1, 2, 2, 4, 16, 64)  # A size is judged by its times on these.
 _TOLERANCE = 1.1  # How much longer one thread may take.
-_USUAL_TRIPS = 100
+_USUAL_TRIPS = 30
 _UNEVENNESS = 0.3  # The slowest of n members makes n to this power times the usual trips.
-_STAGE_CYCLES, _CHUNK_CYCLES = 4, 200
+_STAGE_CYCLES, _VOTE_CYCLES, _CHUNK_CYCLES = 4, 10, 200
 _ROUTINE_INSTRUCTIONS = 8  # For each element.
 # Of the arithmetic units' time, and of a trip's longest chain, as measured on ensembles at every chunk size.
 _BUSY_SHARE, _WAITED_SHARE = 0.5, 0.6
@@ -142,7 +142,7 @@ class _Cost:
         times = work / machine.issue_width / _BUSY_SHARE, self.latency * _WAITED_SHARE, traffic
         own = sum(time**4 for time in times) ** (1 / 4)  # They overlap, but not wholly.
         trip = own + self.own_stages * _STAGE_CYCLES + sum(inner.cycles(size) for inner in self.inner)
-        return float(self.trips * trip * (size**_UNEVENNESS if self.is_uneven else 1))
+        return float(self.trips * ((trip + _VOTE_CYCLES) * size**_UNEVENNESS if self.is_uneven else trip))
 
 
 def _terms(product: Instruction) -> int:
