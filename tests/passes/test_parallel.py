@@ -114,6 +114,15 @@ def test_what_is_not_independent_runs_in_order(name):
     assert not any(fork.counter for fork in thunks(Compiled(*COUPLED[name], **EAGER).check(exact=False)))
 
 
+@pytest.mark.usefixtures("chunks_of_three")
+def test_an_inner_loop_is_cut_even_if_it_does_not_depend_on_the_state():
+    def function(x, seeds):
+        return lax.fori_loop(0, 12, lambda i, x: (x + repeat(lambda y: (y * y + i) % 5, seeds)) % 7, x)
+
+    compiled = Compiled(function, whole(100), whole(100, seed=1), **EAGER).check()
+    assert max(buffer.byte_size for buffer in thunks(compiled, WhileThunk)[0].writes()) == 3 * 4
+
+
 def test_a_hand_written_mask_lets_chunks_stop_early_too():
     assert thunks(
         Compiled(*until_all(lambda go, x: jnp.where(go, jnp.sin(x), x)), **EAGER).check(exact=False)

@@ -33,7 +33,7 @@ class Chunking(NamedTuple):
     in_place: list[int]  # Results to which each trip adds a row, and which chunks write directly.
 
 
-def plan_chunks(loop: Instruction, machine: Multicore) -> Chunking | str:
+def plan_chunks(loop: Instruction, machine: Multicore, runs_once: bool) -> Chunking | str:
     """The best way to cut the loop, or else the reason to leave it."""
     if not is_transparent(loop) or not all(map(only_computes, loop.called)):
         return "its effects have to keep their order"
@@ -48,7 +48,7 @@ def plan_chunks(loop: Instruction, machine: Multicore) -> Chunking | str:
             if count > 1:
                 region = Region(loop, _cut(loop, Batch(count), carried, axis))
                 in_place = [k for k in stacked if region.cuts.of(loop)[k] is not None]
-                if choice := choose_size(region, in_place, machine):
+                if choice := choose_size(region, in_place, machine, runs_once):
                     options.append(Chunking(choice, region, in_place))
                 reason = "chunks of its batch would be no quicker"
         except CoupledError as error:

@@ -3,6 +3,8 @@
 A value is *cut* if it follows from state that holds the batch, and whole if every member sees the same.
 """
 
+from contextlib import suppress
+
 from fusel.analysis.trip_count import is_invariant, state_index
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, post_order
@@ -27,6 +29,7 @@ class Cuts:
         self.batch = batch
         self.axes: dict[Instruction, Axes] = {}  # Of each array of an instruction, unless all are whole.
         self.votes: set[Instruction] = set()  # By which members decide whether a loop goes on.
+        self._tried: set[tuple[Instruction, int]] = set()
         self._enter_loop(loop, state)
 
     def of(self, x: Instruction) -> Axes:
@@ -38,6 +41,7 @@ class Cuts:
         state, vote = list(first), find_vote(loop)
         self.votes.update([vote] if vote else [])
         while True:
+            tried = len(self._tried)
             wanted = self._enter(condition, tuple(state)) + self._enter(body, tuple(state))
             before = state.copy()
             for k, following in enumerate(body.root.operands):
@@ -45,13 +49,13 @@ class Cuts:
                 if state[k] is None:
                     state[k] = axis
                 elif axis is None:
-                    wanted += _reached([(following, state[k])], self)
+                    wanted += self._reached([(following, state[k])])
                 elif axis != state[k]:
                     raise CoupledError(f"{following.name} moves the batch to another axis")
             for k, axis in wanted:
                 if state[k] is None and not is_invariant(loop, k):
                     state[k] = axis
-            if state == before:
+            if state == before and len(self._tried) == tried:
                 break
         self.axes[loop] = tuple(state)
         if vote and vote.operands[0] in self.axes:
@@ -74,34 +78,36 @@ class Cuts:
         for x in computation.post_order():
             if x.op is ops.PARAMETER:
                 self.axes[x] = given
-            elif not any(operand in self.axes for operand in x.operands) or x in self.votes:
+            elif not any(each in self.axes for each in (x, *x.operands)) or x in self.votes:
                 continue
             elif x.op is ops.GET_TUPLE_ELEMENT:
                 self._note(x, (self.axes[x.operands[0]][x.attrs.index],))
             elif x.op is ops.TUPLE:
                 self._note(x, tuple(axis for operand in x.operands for axis in self.of(operand)))
             elif x.op is ops.WHILE:
-                wanted += self._enter_loop(x, self.of(x.operands[0]))
+                wanted += self._enter_loop(x, self._merged(x, x.operands[0]))
             elif x.op is ops.CONDITIONAL:
                 wanted += self._enter_branches(x)
             else:
                 wanted += self._follow(x)
-        return _reached(wanted, self)
+        return self._reached(wanted)
 
     def _note(self, x: Instruction, axes: Axes) -> None:
         if any(axis is not None for axis in axes):
             self.axes[x] = axes
 
+    def _merged(self, control: Instruction, source: Instruction) -> Axes:
+        """What is known of a loop or conditional, with what it gets from a tuple."""
+        pairs = list(zip(self.of(control), self.of(source), strict=True))
+        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+            raise CoupledError(f"{control.name} gets the batch on different axes")
+        return tuple(given if own is None else own for own, given in pairs)
+
     def _enter_branches(self, conditional: Instruction) -> list[Part]:
         wanted: list[Part] = []
-        results = [*self.of(conditional)]
         for branch, operand in zip(conditional.called, conditional.operands[1:], strict=True):
             wanted += [(operand.operands[k], axis) for k, axis in self._enter(branch, self.of(operand))]
-            for n, axis in enumerate(self.of(branch.root)):
-                if axis is not None and results[n] not in (None, axis):
-                    raise CoupledError(f"the branches of {conditional.name} have the batch on different axes")
-                results[n] = results[n] if axis is None else axis
-        self.axes[conditional] = tuple(results)
+            self.axes[conditional] = self._merged(conditional, branch.root)
         return wanted
 
     def _follow(self, x: Instruction) -> list[Part]:
@@ -114,21 +120,26 @@ class Cuts:
                 return list(zip(x.operands, needed, strict=True))
         raise CoupledError(f"{x.name} combines the members")
 
+    def _reached(self, wanted: list[Part]) -> list[tuple[int, int]]:
+        """The parts of whole elements of the parameter from which these parts could be made."""
 
-def _reached(wanted: list[Part], cuts: Cuts) -> list[tuple[int, int]]:
-    """The parts of whole elements of the parameter from which these parts could be made."""
-
-    def sources(part: Part) -> list[Part]:
-        x, axis = part
-        if axis is None or x in cuts.axes or state_index(x) is not None:
-            return []
-        if x.op is ops.GET_TUPLE_ELEMENT:
+        def sources(part: Part) -> list[Part]:
+            x, axis = part
+            if axis is None or x in self.axes or state_index(x) is not None:
+                return []
+            if x.op is not ops.GET_TUPLE_ELEMENT:
+                return list(zip(x.operands, self.batch.operand_axes(x, axis) or (), strict=False))
+            if x.operands[0].op is ops.WHILE:
+                self._try_to_cut(x.operands[0], x.attrs.index, axis)
             return [] if x.operands[0].op in CONTROL_FLOW else [(x.operands[0], axis)]
-        return list(zip(x.operands, cuts.batch.operand_axes(x, axis) or (), strict=False))
 
-    parts = post_order(wanted, sources)
-    return [
-        (k, axis)
-        for x, axis in parts
-        if axis is not None and x not in cuts.axes and (k := state_index(x)) is not None
-    ]
+        parts = [(x, axis) for x, axis in post_order(wanted, sources) if x not in self.axes]
+        return [(k, axis) for x, axis in parts if axis is not None and (k := state_index(x)) is not None]
+
+    def _try_to_cut(self, loop: Instruction, k: int, axis: int) -> None:
+        """An inner loop may hold the batch although it is given nothing that is cut."""
+        if (loop, k) not in self._tried and not is_invariant(loop, k):
+            self._tried.add((loop, k))
+            with suppress(CoupledError):
+                state = tuple(axis if n == k else known for n, known in enumerate(self.of(loop)))
+                self.axes[loop] = Cuts(loop, self.batch, state).of(loop)

@@ -25,15 +25,15 @@ _ENOUGH_TRIPS = 16  # To keep threads busy without cutting what each trip does.
 def batch_passes(machine: Multicore, reasons: Reasons) -> Pipeline:
     """They get simplified core HLO. Why a loop is left whole is noted for the root of its body."""
 
-    def split_batch(b: Builder, loop: Instruction) -> Instruction | None:
-        if _keeps_threads_busy(loop):
-            return None
-        if isinstance(chunking := plan_chunks(loop, machine), str):
-            reasons[loop.called[1].root] = [f"it is not cut into chunks: {chunking}"]
-            return None
-        return emit_chunks(b, chunking)
-
     def split_batches(module: Module) -> bool:
+        def split_batch(b: Builder, loop: Instruction) -> Instruction | None:
+            if _keeps_threads_busy(loop):
+                return None
+            if isinstance(chunking := plan_chunks(loop, machine, b.computation is module.entry), str):
+                reasons[loop.called[1].root] = [f"it is not cut into chunks: {chunking}"]
+                return None
+            return emit_chunks(b, chunking)
+
         rules = [Rule((ops.WHILE,), split_batch), split_scatters(machine)]
         return _rewrite(module, rules, _keeps_threads_busy)
 

@@ -9,17 +9,15 @@ from dataclasses import replace
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
-from fusel.hlo.module import Instruction, post_order
+from fusel.hlo.module import Instruction
 from fusel.loops.machine import Multicore
 from fusel.loops.reducers import commutative_operations, identity
-from fusel.loops.semantics import is_function_of_index
 from fusel.loops.sizes import power_of_two_floor
 from fusel.passes.rewrite import Rule
 
 _MOST_BLOCKS = 64
 _UPDATES_PER_ELEMENT = 2  # In a block. Clearing and combining an element costs far less than an update.
 _UPDATE_CYCLES = 4
-_MOST_RECOMPUTED = 200  # Instructions.
 
 
 def split_scatters(machine: Multicore) -> Rule:
@@ -79,22 +77,9 @@ def split_scatters(machine: Multicore) -> Rule:
         if length == blocks * size:
             return total
         rest = (
-            b.slice_axis(_recomputed(b, y), axis, blocks * size, length)
+            b.slice_axis(y, axis, blocks * size, length)
             for y, axis in ((indices, index_axis), (updates, update_axis))
         )
         return b.emit(ops.SCATTER, total, *rest, attrs=attrs, called=scatter.called)
 
     return Rule((ops.SCATTER,), split_long_scatter)
-
-
-def _recomputed(b: Builder, value: Instruction) -> Instruction:
-    """A copy of the arithmetic behind `value`. With a second user, fusion would store all of it."""
-
-    def is_copied(x: Instruction) -> bool:
-        return is_function_of_index(x) and not x.called and not x.control_predecessors
-
-    order = post_order([value], lambda x: x.operands if is_copied(x) else ())
-    copies: dict[Instruction, Instruction] = {}
-    for x in filter(is_copied, order[-_MOST_RECOMPUTED:]):
-        copies[x] = b.computation.add(x.clone([copies.get(operand, operand) for operand in x.operands]))
-    return copies.get(value, value)

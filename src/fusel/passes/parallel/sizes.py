@@ -23,7 +23,8 @@ from fusel.passes.parallel.regions import Region
 
 _THREADS = (1, 1, 2, 2, 4, 16, 64)  # A size is judged by its times on these.
 _TOLERANCE = 1.1  # How much longer one thread may take.
-_USUAL_TRIPS = 30
+# Where the data decide. Chunks of a loop that runs once cost little if it is brief, and else save much.
+_USUAL_TRIPS, _OUTERMOST_TRIPS = 30, 300
 _UNEVENNESS = 0.3  # The slowest of n members makes n to this power times the usual trips.
 _STAGE_CYCLES, _VOTE_CYCLES, _CHUNK_CYCLES = 4, 10, 200
 _ROUTINE_INSTRUCTIONS = 8  # For each element.
@@ -37,9 +38,13 @@ class Choice(NamedTuple):
     size: int
 
 
-def choose_size(region: Region, in_place: Collection[int], machine: Multicore) -> Choice | None:
+def choose_size(
+    region: Region, in_place: Collection[int], machine: Multicore, runs_once: bool
+) -> Choice | None:
     """None if the loop is best left whole."""
     count, cost = region.cuts.batch.count, _Cost(region, machine, in_place)
+    if runs_once and not cost.is_uneven and trip_count(region.control) is None:
+        cost.trips = _OUTERMOST_TRIPS
     whole = cost.cycles(count)
     if whole < 2 * machine.parallel_cycles:
         return None
