@@ -63,10 +63,14 @@ _CHUNK_MASK, _SEAT_MASK, _TAG_MASK = 0x7F, 0x3FF, -1 << _Bits.LEADER
 
 
 class _Share(IntEnum):
-    """One member's part of a job."""
+    """One member's part of a job, with all that differs from one job to the next, in one cache line."""
 
     RANGE = 0
     UNFINISHED_CHUNKS = 1
+    KERNEL = 2
+    BUFFERS = 3
+    FIRST_TASK = 4
+    TASKS = 5
 
 
 class _Seat(IntEnum):
@@ -79,12 +83,9 @@ class _Seat(IntEnum):
     LEADERS_SHARE = LINE_WORDS
     JOB_NUMBER = LINE_WORDS + len(_Share)
 
-    KERNEL = 2 * LINE_WORDS
-    BUFFERS = 2 * LINE_WORDS + 1
-    TASKS = 2 * LINE_WORDS + 2
-    LOCAL = 2 * LINE_WORDS + 3
-    LOCAL_STRIDE = 2 * LINE_WORDS + 4
-    CONTEXT = 2 * LINE_WORDS + 5  # A copy of the leader's, to the end of the line.
+    LOCAL = 2 * LINE_WORDS
+    LOCAL_STRIDE = 2 * LINE_WORDS + 1
+    CONTEXT = 2 * LINE_WORDS + 2  # A copy of the leader's, to the end of the line.
 
     IS_STARTED = 3 * LINE_WORDS
     IS_ASLEEP = 3 * LINE_WORDS + 1
@@ -118,11 +119,6 @@ class _Team:
     def share(self, member: Value) -> Record:
         shares = self.job.address(_Seat.LEADERS_SHARE), self.seat(member).address(_Seat.SHARE)
         return Record(self.f, self.f.select(member.eq(0), *shares))
-
-    def tasks(self, member: Value) -> tuple[Value, Value, Value]:
-        """The first of a member's tasks, their number, and how many chunks they make."""
-        first, end = (n * self.job[_Seat.TASKS] / self.members for n in (member, member + 1))
-        return first, end - first, self.f.minimum(end - first, _CHUNKS_PER_MEMBER)
 
 
 def write_thread_pool(unit: Unit) -> None:
@@ -186,17 +182,21 @@ def _write_lead(f: Builder, locate: _Locate) -> None:
     leader, members = f.maximum(Record(f, context)[Context.POOL] - 1, 0), f.minimum(threads, tasks)
     spacing = threads / members
     job = _seat(pool, leader + spacing)
-    f.copy(job.address(_Seat.CONTEXT), context, len(Context) * WORD_BYTES)
-    job[_Seat.KERNEL], job[_Seat.BUFFERS] = kernel, buffers
-    job[_Seat.TASKS], job[_Seat.LOCAL], job[_Seat.LOCAL_STRIDE] = tasks, local, local_stride
+    lasting = [local.to(S64), local_stride, *(Record(f, context)[field] for field in Context)]
+    for word, value in enumerate(lasting, _Seat.LOCAL):
+        with f.when(job[word].ne(value), is_rare=True):  # Else the members still have it in their caches.
+            job[word] = value
     job[_Seat.JOB_NUMBER] += 1
     tag = (job[_Seat.JOB_NUMBER] << int(_Bits.JOB_NUMBER)) | (members << int(_Bits.MEMBERS))
     team = _Team(pool, tag | (spacing << int(_Bits.SPACING)) | (leader << int(_Bits.LEADER)))
     with f.loop(members, 0, -1) as turn:
         # The leader's first, for whoever is quick. Then from the last, since a member wakes later ones.
         member = f.select(turn.eq(members), 0, turn)
-        share, (_, _, chunks) = team.share(member), team.tasks(member)
-        share[_Share.UNFINISHED_CHUNKS] = chunks
+        share, first = team.share(member), member * tasks / members
+        count = (member + 1) * tasks / members - first
+        share[_Share.TASKS], share[_Share.FIRST_TASK] = count, first
+        share[_Share.KERNEL], share[_Share.BUFFERS] = kernel, buffers
+        share[_Share.UNFINISHED_CHUNKS] = chunks = f.minimum(count, _CHUNKS_PER_MEMBER)
         f.atomic_store(team.tag | (chunks << int(_Bits.END)), share.address(_Share.RANGE), "release")
     with f.loop(1, members) as member:
         _start_worker(f, team.seat(member), team.thread(member))
@@ -233,7 +233,7 @@ def _write_work(f: Builder, locate: _Locate) -> None:
             loop.exit_if((seen & _TAG_MASK).ne(tag) | (first >= end))
             rest = f.select(is_own, seen + 1, seen - (1 << _Bits.END))
             with f.when(f.compare_exchange(share.address(_Share.RANGE), seen, rest)):
-                _run_chunk(f, team, member, owner, f.select(is_own, first, end - 1))
+                _run_chunk(f, team, member, share, f.select(is_own, first, end - 1))
                 finished.set(finished.get() + 1)
         with f.when(finished.get() > 0):
             f.atomic_update("sub", share.address(_Share.UNFINISHED_CHUNKS), finished.get(), "release")
@@ -253,9 +253,13 @@ def _wake_followers(f: Builder, team: _Team, member: Value) -> None:
                 f.call("pthread_cond_broadcast", S32, seat.address(_Seat.CONDITION))
 
 
-def _run_chunk(f: Builder, team: _Team, member: Value, owner: Value, chunk: Value) -> None:
-    job, (first, count, chunks) = team.job, team.tasks(owner)
-    kernel, buffers = job.pointer(_Seat.KERNEL), job.pointer(_Seat.BUFFERS)
+def _run_chunk(f: Builder, team: _Team, member: Value, share: Record, chunk: Value) -> None:
+    job, first, count = team.job, share[_Share.FIRST_TASK], share[_Share.TASKS]
+    kernel, buffers, chunks = (
+        share.pointer(_Share.KERNEL),
+        share.pointer(_Share.BUFFERS),
+        f.minimum(count, _CHUNKS_PER_MEMBER),
+    )
     local = f.address(job.pointer(_Seat.LOCAL), member * team.spacing * job[_Seat.LOCAL_STRIDE])
     context = Record(f, f.stack(len(Context) * WORD_BYTES))
     f.copy(context.base, job.address(_Seat.CONTEXT), len(Context) * WORD_BYTES)
