@@ -12,6 +12,7 @@ from fusel.analysis.packing import Interval, peak_bytes
 from fusel.analysis.purity import is_pure
 from fusel.analysis.trip_count import has_independent_trips, noted_trip_count
 from fusel.hlo import ops
+from fusel.hlo.nesting import one_level_deeper
 from fusel.loops.kernel import Phase
 from fusel.loops.machine import Multicore
 from fusel.planning.branches import Node, find_branches
@@ -73,6 +74,7 @@ class _Forker:
         self.machine = machine
         self.has_forked = False
 
+    @one_level_deeper
     def plan(self, plan: Plan, is_in_loop: bool, has_branches: bool) -> tuple[Plan, _Work]:
         planned = [self._step(step, is_in_loop, has_branches) for step in plan.steps]
         # Each trip gets its own counter, so nothing has to start the loop's.

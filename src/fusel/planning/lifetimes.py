@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from fusel.analysis.packing import Interval
 from fusel.hlo import ops
+from fusel.hlo.nesting import one_level_deeper
 from fusel.planning.buffers import Copy, Fork, Plan, Storage
 
 Tasks = tuple[tuple[Fork, Plan], ...]  # Those around a step, the outermost first.
@@ -46,6 +47,7 @@ class Lifetimes:
         for fork, shared in self._shared.items():
             fork.shared = shared
 
+    @one_level_deeper
     def _walk(self, plan: Plan, tasks: Tasks) -> None:
         for step in plan.steps:
             if isinstance(step, Copy):

@@ -10,6 +10,7 @@ from functools import partial
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.tallying import Stopwatch
+from fusel.hlo.module import post_order
 from fusel.hlo.nesting import one_level_deeper
 from fusel.loops.kernel import Frame, Phase
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
@@ -300,7 +301,14 @@ class _Linker:
 
     def _branch(self, branch: SequentialThunk, shared: set[BufferSlice]) -> None:
         """It changes its own copies of small buffers, which may be registers, and share no cache line."""
-        changed = (each for each in branch.writes() if each.space is Space.SMALL and each in shared)
+        leaves = (
+            thunk
+            for thunk in post_order(branch.thunks, lambda thunk: thunk.children())
+            if not thunk.children()
+        )
+        changed = (
+            each for leaf in leaves for each in leaf.writes() if each.space is Space.SMALL and each in shared
+        )
         outside = {buffer: self.places.pop(buffer) for buffer in dict.fromkeys(changed)}
         for buffer, place in outside.items():
             self.f.copy(self.pointer(buffer), place, buffer.byte_size)

@@ -36,7 +36,7 @@ class Chunking(NamedTuple):
 def plan_chunks(loop: Instruction, machine: Multicore, runs_once: bool) -> Chunking | str:
     """The best way to cut the loop, or else the reason to leave it."""
     if not is_transparent(loop) or not all(map(only_computes, loop.called)):
-        return "its effects have to keep their order"
+        return "it has effects, or very many loops inside one another"
     shapes = loop.shape.leaves
     stacked = [k for k in changing_elements(loop) if _is_stacked(loop, k)]
     carried = sorted(changing_elements(loop), key=lambda k: (k in stacked, -shapes[k].byte_size))

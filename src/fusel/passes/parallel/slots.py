@@ -12,6 +12,7 @@ from fusel.loops import ir
 from fusel.loops.integers import FOLDED_OPS, as_expr, fold_integers
 from fusel.passes.inline import CONTROL_FLOW
 
+_DEEPEST = 8  # Each loop is analysed with all that is inside it.
 _FOLDED = (*FOLDED_OPS, ops.COMPARE, ops.SELECT, ops.RESHAPE)
 
 
@@ -26,14 +27,17 @@ class Slot(NamedTuple):
     is_read: bool
 
 
-def only_computes(computation: Computation) -> bool:
-    """Whether nothing in it has an effect, or an order beyond that of its data."""
-    return all(
-        not x.control_predecessors
-        and (all(map(only_computes, x.called)) if x.op in CONTROL_FLOW else x.op.is_elementwise or is_pure(x))
-        and x.op is not ops.AFTER_ALL
-        for x in computation.instructions
-    )
+def only_computes(computation: Computation, levels: int = _DEEPEST) -> bool:
+    """Whether nothing in it has an effect, or an order beyond that of its data, or nests too deeply."""
+    for x in computation.instructions:
+        if x.control_predecessors or x.op is ops.AFTER_ALL:
+            return False
+        if x.op in CONTROL_FLOW:
+            if not levels or not all(only_computes(callee, levels - 1) for callee in x.called):
+                return False
+        elif not x.op.is_elementwise and not is_pure(x):
+            return False
+    return True
 
 
 def changing_elements(loop: Instruction) -> list[int]:
