@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, config, core, distributed, source_info_util, xla_bridge
+from jax._src import compiler, config, core, distributed, source_info_util, traceback_util, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import lax as lax_rules
 from jax._src.lib import _jax, xla_client
@@ -25,6 +25,8 @@ from fusel.jax.platform import PLATFORM
 from fusel.runtime.imports import capsule_address
 
 Function = Callable[..., Any]
+
+traceback_util.register_exclusion(__file__)  # The patches are as little the user's concern as JAX's frames.
 
 
 def _wrap(owner: Any, name: str, wrapper: Function) -> None:
@@ -388,8 +390,8 @@ def watch_ffi_registrations() -> None:
         _jax.register_custom_type(name, description)
         _types.append(description)
 
+    xla_client.register_custom_type_handler("cpu", add_type)  # First, since waiting targets need their types.
     xla_client.register_custom_call_handler("cpu", add_target)
-    xla_client.register_custom_type_handler("cpu", add_type)
     host = xla_client.xla_platform_names.get("cpu", "cpu")  # If the stock client came first, these are its.
     xla_client._custom_callback_handler[host], xla_client._custom_type_id_handler[host] = add_target, add_type
 
