@@ -102,6 +102,14 @@ def test_the_plugin_does_nothing_unless_it_is_named():
     ]
 
 
+def test_starting_it_does_not_make_jax_trace_again():
+    script = """
+        traced = jax.jit(lambda x: print("traced") or x)
+        traced(1), traced(1)
+    """
+    assert output_of(script) == "traced"
+
+
 def test_an_unsupported_jax_is_named():
     process = python("-c", "import jax; jax.__version__ = '0.13.0.dev1'; jax.devices()")
     assert "does not support jax 0.13.0.dev1; run: pip install 'jax>=0.10.2,<0.13'" in process.stderr

@@ -223,6 +223,11 @@ def started_backend(name: str) -> Any:
     return xla_bridge.get_backend(name) if xla_bridge.backends_are_initialized() else None
 
 
+def register_factory(name: str, start: Callable[[], Any]) -> None:
+    """Importing the public name would add options to JAX, which then traces the running call again."""
+    xla_bridge.register_backend_factory(name, start, fail_quietly=False)
+
+
 def start_client(name: str, api: object, client_address: int) -> Any:
     if not _jax.pjrt_plugin_loaded(name):
         xla_client.load_pjrt_plugin_with_c_api(name, api)

@@ -37,13 +37,15 @@ def stand_in_for_cpu() -> None:
 
 
 def _register(name: str) -> None:
-    from jax.extend.backend import register_backend_factory
-
     # JAX only logs what `initialize` raises, and would go on without us. It reports what a factory raises.
-    register_backend_factory(name, partial(_start, name), fail_quietly=False)
-    if _is_supported():
+    if not _is_supported():
+        from jax.extend.backend import register_backend_factory
+
+        register_backend_factory(name, partial(_start, name), fail_quietly=False)
+    else:
         from fusel.jax import private
 
+        private.register_factory(name, partial(_start, name))
         private.watch_ffi_registrations()  # Now, since the stock client may start first.
 
 
