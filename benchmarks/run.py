@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,8 +48,7 @@ class Entrant(NamedTuple):
 
 def enter(program: Program, platform: str) -> Entrant:
     placed = jax.device_put(program.arguments, jax.devices(platform)[0])
-    # A new function, or JAX would hand back what it compiled for an earlier entrant or workload.
-    jitted = jax.jit(lambda *arguments: program.function(*arguments), donate_argnums=program.donate)
+    jitted = jax.jit(program.function, donate_argnums=program.donate)
     compile_seconds, compiled = timed(jitted.lower(*placed).compile)
     call = caller(compiled, placed, program.carry)
     first_seconds, result = timed(call)
@@ -65,8 +65,10 @@ def measure(suite: Suite, workload: Workload) -> dict[str, Any]:
         program = workload.build()
         entrants = [enter(program, "cpu"), enter(program, "fusel")]
         if suite.shows_one_thread:
+            # A new function, or JAX would hand back what it has just compiled.
+            copy = program._replace(function=lambda *arguments: program.function(*arguments))
             with patch.dict(os.environ, FUSEL_THREADS="1"):
-                entrants.append(enter(program, "fusel"))
+                entrants.append(enter(copy, "fusel"))
         xla, fusel = entrants[:2]
         for entrant in entrants[1:]:
             check(entrant.first_result, xla.first_result, workload.tolerance)
@@ -94,7 +96,8 @@ def measure_all(suites: Sequence[Suite], pattern: str) -> Iterator[Row]:
         for workload in suite.matching(pattern):
             row = Row(suite.name, workload.label, machine)
             try:
-                row = replace(row, **measure(suite, workload))
+                with redirect_stdout(sys.stderr):  # What a library prints would break the table.
+                    row = replace(row, **measure(suite, workload))
             except MissingLibraryError as error:
                 row = replace(row, missing_library=str(error))
             except Exception as error:
