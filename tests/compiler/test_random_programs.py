@@ -9,6 +9,7 @@ from support.random_programs.check import find_fault
 from support.random_programs.generate import Case, generate
 from support.random_programs.shrink import shrink
 
+from fusel.backends.cpu import link
 from fusel.compiler.compilation import Compilation
 from fusel.hlo import ops
 from fusel.hlo.text.parser import parse_hlo
@@ -30,6 +31,13 @@ NEGATION = Case(
 @pytest.mark.parametrize("seed", range(250))
 def test_every_way_of_running_a_random_program_gives_the_same_result(seed):
     assert find_fault(generate(seed)) is None, f"to shrink it: tools/fuzz.py --seeds {seed} --output faults"
+
+
+@pytest.mark.parametrize("seed", range(250, 290))
+def test_a_program_that_is_linked_in_pieces_gives_the_same_result(seed, monkeypatch):
+    monkeypatch.setattr(link, "_LONGEST_SEQUENCE", 1)
+    monkeypatch.setattr(link, "_PIECE_THUNKS", 1 + seed % 3)
+    assert find_fault(generate(seed)) is None
 
 
 def test_a_seed_decides_the_program_and_its_arguments():

@@ -11,6 +11,7 @@ from typing import Any
 
 from fusel.backends.protocol import Backend, Loaded
 from fusel.backends.table import find_backend
+from fusel.collector import collector_paused
 from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.compiler.program import Program, Request
 from fusel.compiler.store.cache import Entry, emit_cached_object
@@ -28,6 +29,7 @@ from fusel.runtime.resources import choose_threads
 __all__ = ["Program", "compile_module", "compile_text", "load_code", "load_executable"]
 
 
+@collector_paused()
 def compile_module(
     module: Module,
     device: str = "cpu",
@@ -43,6 +45,7 @@ def compile_module(
     return _compile_lifted(source, find_backend(device), threads, callbacks)
 
 
+@collector_paused()
 def compile_text(
     text: str | bytes,
     parse: Callable[[], Module],
@@ -101,6 +104,7 @@ def _entry(digest: Callable[[], bytes], backend: Backend[Any]) -> Entry:
     return Entry(digest if backend.is_stored else None, backend.machine())
 
 
+@collector_paused()
 def _generate(module: Module, backend: Backend[Any]) -> Unbound:
     from fusel.compiler.compilation import Compilation
 

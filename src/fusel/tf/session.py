@@ -1,16 +1,15 @@
 """Runs parts of a graph, and keeps its variables between runs."""
 
-import gc
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
+from fusel.collector import collector_paused
 from fusel.errors import ArgumentError, ExecutionError
 from fusel.hlo.dtype import Array
 from fusel.tf.clustering.clusterer import Clusterer
@@ -28,18 +27,6 @@ DEFAULT_LEVEL = 2
 _dump_numbers = itertools.count()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Clustering makes many objects and no garbage cycles, and on a large graph the search is costly."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Request:
     """One set of feeds and fetches: the part of the graph that they need, clustered."""
 
@@ -55,7 +42,7 @@ class Request:
             tensor for tensor, name in zip(wanted, fetches, strict=True) if name not in graph.nodes
         ]
         targets = [name for name in fetches if name in graph.nodes]
-        with _collector_paused():
+        with collector_paused():
             self.clusterer = Clusterer(
                 prune(graph.nodes, fed, self.fetched, targets), graph.library, flags, level
             )

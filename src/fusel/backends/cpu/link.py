@@ -5,8 +5,9 @@ slots, which LLVM turns into registers, so the state of a small loop never touch
 parallel thunk share one more function, which is linked in the same way and launched like a kernel.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.tallying import Stopwatch
@@ -16,7 +17,7 @@ from fusel.loops.kernel import Frame, Phase
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context
 from fusel.native.builder import Builder
 from fusel.native.float_mode import restore_mode, set_standard_mode
-from fusel.native.types import POINTER, S32, S64, U8
+from fusel.native.types import POINTER, S32, S64, U8, Type
 from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.planning.catalog import CatalogEntry
@@ -39,9 +40,11 @@ from fusel.runtime.thunks import (
 
 _INLINE_CYCLES = 3_000
 _COPIED_CYCLES = 100  # Up to this, a call would cost enough in a loop to write the kernel out at each use.
+_MOST_INLINED_BUFFERS = 64  # Outside loops. Allocating registers to so many addresses takes LLVM long.
 _COPY_TASK_BYTES = 128 << 10
 _BLOCK_SIZE = 500  # LLVM's time for a basic block grows faster than its length.
-_LONGEST_INLINED_BODY = 400
+_LONGEST_SEQUENCE = 400  # In thunks. So does its time for a function, and a longer one is written in pieces.
+_PIECE_THUNKS = 64
 _UNPOLLED_TRIPS = 100_000
 _UNPOLLED_CYCLES = 10_000_000
 _BODY_NAME = "run_in_standard_mode"
@@ -57,9 +60,13 @@ class KernelUnit:
         self.local_bytes = 0
         self.lapack_routines: list[str] = []
         self.has_long_kernels = False
-        self.task_functions = 0
+        self._parts = 0
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
+
+    def define_part(self, parameters: Sequence[Type], result: Type | None) -> Builder:
+        self._parts += 1
+        return self.unit.define(f"part{self._parts}", parameters, result)
 
     def launch(self, thunk: KernelThunk, number: int) -> Launch:
         if (thunk.kernel, number) not in self._launches:
@@ -96,6 +103,14 @@ class KernelUnit:
 
 def _is_long(phase: Phase) -> bool:
     return phase.cycles > _UNPOLLED_CYCLES
+
+
+def _count_uses(thunks: Iterable[Thunk]) -> Counter[BufferSlice]:
+    return Counter(buffer for thunk in thunks for buffer in (*thunk.reads(), *thunk.writes()))
+
+
+def _has_tallies(thunk: Thunk) -> bool:
+    return isinstance(thunk, TallyThunk) or any(map(_has_tallies, thunk.children()))
 
 
 def _return_if_cancelled(f: Builder, context: Value, start: Value) -> None:
@@ -216,9 +231,7 @@ class _Linker:
                     read_context(f, self.context, Context.HOST_CALL),
                     self.table(thunk.operands + thunk.results),
                 )
-                status = f.call(hook, S32, self.context, f.constant(S64, thunk.number), table)
-                with f.when(status.ne(Status.OK), is_rare=True):
-                    f.ret(status)
+                self._check(f.call(hook, S32, self.context, f.constant(S64, thunk.number), table))
 
     def _may_coincide(self, copy: CopyThunk) -> bool:
         is_across = (copy.source.space, copy.destination.space) == (Space.INPUT, Space.OUTPUT)
@@ -241,9 +254,47 @@ class _Linker:
 
     @one_level_deeper
     def _sequence(self, sequence: SequentialThunk) -> None:
-        is_hot = self.loop_depth > 0 and len(sequence.thunks) <= _LONGEST_INLINED_BODY
+        thunks = sequence.thunks
+        if len(thunks) <= _LONGEST_SEQUENCE or _has_tallies(sequence):  # A stopwatch is one function's.
+            self._steps(thunks, is_hot=self.loop_depth > 0 and len(thunks) <= _LONGEST_SEQUENCE)
+            return
+        for start in range(0, len(thunks), _PIECE_THUNKS):
+            self._piece(thunks[start : start + _PIECE_THUNKS])
+
+    @cached_property
+    def _uses(self) -> Counter[BufferSlice]:
+        return _count_uses([self.program.thunks])
+
+    def _piece(self, thunks: Sequence[Thunk]) -> None:
+        shared = [
+            buffer
+            for buffer, uses in _count_uses(thunks).items()
+            if buffer in self.places or (buffer.space is Space.SMALL and uses < self._uses[buffer])
+        ]
+        f = self.code.define_part([POINTER] * 3, S32)
+        context, table, task_space = f.parameters
+        inner = self._within(f, context, table, shared, task_space)
+        inner._steps(thunks, is_hot=False)
+        f.ret(Status.OK)
+        self._check(self.f.call(f.name, S32, self.context, self.table(shared, self.spaces), self.task_space))
+
+    def _within(
+        self, f: Builder, context: Value, table: Value, shared: Sequence[BufferSlice], task_space: Value
+    ) -> "_Linker":
+        """For another function, which finds the spaces and then the `shared` buffers in `table`."""
+        given = [f.load(POINTER, table, n) for n in range(len(self.spaces) + len(shared))]
+        inner = _Linker(self.code, self.program, f, context, given[: len(self.spaces)], task_space)
+        inner.places = dict(zip(shared, given[len(self.spaces) :], strict=True))
+        inner.loop_depth = self.loop_depth
+        return inner
+
+    def _check(self, status: Value) -> None:
+        with self.f.when(status.ne(Status.OK), is_rare=True):
+            self.f.ret(status)
+
+    def _steps(self, thunks: Sequence[Thunk], is_hot: bool) -> None:
         block_start = self.f.size
-        for thunk in sequence.thunks:
+        for thunk in thunks:
             if isinstance(thunk, KernelThunk):
                 is_used_once = self.code.kernels[thunk.kernel].calls == 1
                 self._kernel(thunk, _INLINE_CYCLES if is_used_once else _COPIED_CYCLES if is_hot else -1)
@@ -255,6 +306,8 @@ class _Linker:
 
     def _kernel(self, thunk: KernelThunk, inline_cycles: int) -> None:
         f, buffers = self.f, (*thunk.operands, *thunk.results, thunk.workspace)
+        if len(buffers) > _MOST_INLINED_BUFFERS and not self.loop_depth:
+            inline_cycles = -1
         for number, phase in enumerate(self.code.kernels[thunk.kernel].kernel.phases):
             if phase.tasks == 1 and phase.cycles <= inline_cycles and not phase.needs_large_stack:
                 pointers, task = list(map(self.pointer, buffers)), f.constant(S64, 0)
@@ -280,13 +333,10 @@ class _Linker:
         f.call(pool, None, self.context, *job, f.constant(S64, tasks), local_space, self.stride)
 
     def _fork(self, fork: ParallelThunk) -> None:
-        self.code.task_functions += 1
-        f = self.code.unit.define(f"tasks{self.code.task_functions}", KERNEL_PARAMETERS)
+        f = self.code.define_part(KERNEL_PARAMETERS, None)
         context, table, task, local_space = f.parameters
-        given = [f.load(POINTER, table, n) for n in range(len(self.spaces) + len(fork.shared))]
-        inner = _Linker(self.code, self.program, f, context, given[: len(self.spaces)], local_space)
-        inner.places = dict(zip(fork.shared, given[len(self.spaces) :], strict=True))
-        inner.loop_depth = self.loop_depth + (fork.trips > 1)
+        inner = self._within(f, context, table, fork.shared, local_space)
+        inner.loop_depth += fork.trips > 1
         inner._poll()
         if fork.counter:
             f.store(task.to(S32), inner.pointer(fork.counter))

@@ -13,6 +13,8 @@ from fusel.passes.parallel.axes import Axes, Batch
 from fusel.passes.parallel.settling import find_vote, settled_elements
 from fusel.passes.parallel.slots import changing_elements
 
+_MOST_ROUNDS = 16  # Each reads the whole loop, and may cut only one more element of its state.
+
 Part = tuple[
     Instruction, int | None
 ]  # The part of a value that some members have along an axis, or all of it.
@@ -40,7 +42,7 @@ class Cuts:
         condition, body = loop.called
         state, vote = list(first), find_vote(loop)
         self.votes.update([vote] if vote else [])
-        while True:
+        for _ in range(_MOST_ROUNDS):
             tried = len(self._tried)
             wanted = self._enter(condition, tuple(state)) + self._enter(body, tuple(state))
             before = state.copy()
@@ -57,6 +59,8 @@ class Cuts:
                     state[k] = axis
             if state == before and len(self._tried) == tried:
                 break
+        else:
+            raise CoupledError("the batch passes through too long a chain of the state's elements")
         self.axes[loop] = tuple(state)
         if vote and vote.operands[0] in self.axes:
             self._check_vote(loop, vote)

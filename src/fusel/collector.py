@@ -1,0 +1,33 @@
+"""Keeps Python's cycle collector from searching a large graph again and again while it is built."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_is_paused = False
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Of threads that overlap here, the first one ends the pause."""
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    _is_paused = True
+    gc.disable()
+    try:
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume)  # The thread that paused it may not exist there.
