@@ -22,6 +22,11 @@ def bessel_part(u):
     return mp.besseli(1, a) * mp.exp(-a) * (1 + a) ** 1.5 / a
 
 
+def bessel_zero_part(u):
+    a = 6 * u / (1 - u)
+    return mp.besseli(0, a) * mp.exp(-a) * mp.sqrt(1 + a)
+
+
 def coefficients(function):
     angles = [mp.pi * (node + mp.mpf("0.5")) / NODES for node in range(NODES)]
     samples = [function((1 + mp.cos(angle)) / 2) for angle in angles]
@@ -37,6 +42,7 @@ def coefficients(function):
 SERIES = {
     "ERFC": (erfc_part, "((1 + 2a) exp(a^2) erfc(a) - 1) / u, where u = a / (a + 4)"),
     "ERF_INV": (erf_inv_part, "erf_inv(x) / (x s), where s = sqrt(4 - log(1 - x^2)) and u = (s - 2) / 4.5"),
+    "BESSEL_I0E": (bessel_zero_part, "i0e(a) (1 + a)^0.5, where u = a / (a + 6)"),
     "BESSEL_I1E": (bessel_part, "i1e(a) (1 + a)^1.5 / a, where u = a / (a + 6)"),
 }
 

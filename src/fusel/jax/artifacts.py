@@ -18,11 +18,13 @@ import numpy as np
 from fusel.compiler.weights import frozen_copy
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo import limits
+from fusel.hlo.dtype import Array
 from fusel.hlo.module import Module
 from fusel.hlo.shape import Dims
 from fusel.hlo.text.source import printable
 from fusel.stablehlo.reader import parse_stablehlo
 
+LEFT_OPEN = "?"  # In the place of shapes: the program is wanted as it is, polymorphic or not.
 BAD_SHAPES = 64  # An exit status of the decoder.
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -30,9 +32,17 @@ _BYTECODE_MAGIC = b"ML\xefR"
 
 def read_artifact(data: bytes, path: str, shapes: Sequence[Dims] | None = None) -> Module:
     """`shapes` has the dimensions of each array argument. Only a shape-polymorphic artifact needs them."""
-    limits.check_file_size(len(data))
     for dims in shapes or ():
         limits.check_dims(dims)
+    text, detached = decode_bytecode(data, path, shapes)
+    return parse_stablehlo(text, f"{path} (decoded)", detached)
+
+
+def decode_bytecode(
+    data: bytes, path: str, shapes: Sequence[Dims] | str | None = LEFT_OPEN
+) -> tuple[str, dict[str, Array]]:
+    """The text, and the bytes of the constants that are not in it."""
+    limits.check_file_size(len(data))
     is_export = not data.startswith(_BYTECODE_MAGIC)
     kind = "a jax.export artifact" if is_export else "StableHLO bytecode"
     for package in ("jax", "jaxlib", "flatbuffers") if is_export else ("jax", "jaxlib"):
@@ -59,4 +69,4 @@ def read_artifact(data: bytes, path: str, shapes: Sequence[Dims] | None = None) 
     detached = {
         name: frozen_copy(whole[start : start + size]) for name, (start, size) in json.loads(places).items()
     }
-    return parse_stablehlo(text, f"{path} (decoded)", detached)
+    return text, detached

@@ -23,9 +23,11 @@ from fusel.jax.constants import Detached, detach_constants
 _INNER_MAIN = "fusel.exported"
 
 
-def decode(data: bytes, is_export: bool, shapes: Sequence[Dims] | None) -> tuple[str, Detached]:
+def decode(data: bytes, is_export: bool, shapes: Sequence[Dims] | str | None) -> tuple[str, Detached]:
     export = private.read_export(data) if is_export else None
     module, detached = detach_constants(private.read_bytecode(export.bytecode if export else data))
+    if isinstance(shapes, str):
+        return str(module.operation.get_asm(enable_debug_info=True)), detached
     with module.context, ir.Location.unknown():
         main: Any = ir.SymbolTable(module.operation)["main"]
         inputs = list(main.type.inputs)

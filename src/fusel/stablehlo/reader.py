@@ -21,7 +21,7 @@ from fusel.hlo.text.source import Span, suggestion
 from fusel.hlo.verifier import verify
 from fusel.native.float_mode import standard_mode
 from fusel.stablehlo.rules import arrays, chlo, control, devices, dynamic, reductions
-from fusel.stablehlo.site import Fields, Rule, Site
+from fusel.stablehlo.site import Fields, Results, Rule, Site, have_types
 from fusel.stablehlo.syntax.literals import array_from_hex
 from fusel.stablehlo.syntax.pretty import parse_program
 from fusel.stablehlo.syntax.tree import (
@@ -49,7 +49,7 @@ def parse_stablehlo(text: str, path: str = "<text>", detached: Mapping[str, Arra
     `detached` has the bytes of constants that are not in the text, by the custom call that stands for each.
     """
     limits.check_file_size(len(text))
-    translation = _Translation(parse_program(text, path), detached or {})
+    translation = Translation(parse_program(text, path), detached or {})
     try:
         return translation.module()
     except FuselError as error:
@@ -61,7 +61,7 @@ def parse_stablehlo(text: str, path: str = "<text>", detached: Mapping[str, Arra
         raise Span(path, text, start, name.end() if name else start).locate(located) from None
 
 
-class _Translation:
+class Translation:
     def __init__(self, program: Program, detached: Mapping[str, Array]) -> None:
         self.program = program
         self.detached = detached
@@ -72,14 +72,18 @@ class _Translation:
         self._functions: dict[str, Computation] = {}
         self._depth = 0
 
-    def module(self) -> Module:
+    def declare_all(self) -> str:
+        """The name of the entry."""
         operations = self.program.operations
         if len(operations) == 1 and operations[0].name == "builtin.module":
             self.module_attributes = operations[0].attributes
             operations = [inner for region in operations[0].regions for inner in region.operations]
         for operation in operations:
             self._declare(operation)
-        main = "main" if "main" in self._symbols or len(self._symbols) != 1 else next(iter(self._symbols))
+        return "main" if "main" in self._symbols or len(self._symbols) != 1 else next(iter(self._symbols))
+
+    def module(self) -> Module:
+        main = self.declare_all()
         fields = Fields(self.module_attributes)
         module = Module(fields.get("sym_name", str, main), self.function(main), path=self.program.path)
         self._name_parameters(module.entry, self._symbols[main].regions[0])
@@ -92,18 +96,23 @@ class _Translation:
         verify(module)
         return module
 
-    def function(self, name: str) -> Computation:
-        if name in self._functions:
-            return self._functions[name]
+    def body(self, name: str) -> Region:
         definition = self._symbols.get(name)
         if definition is None:
             raise ParseError(f"there is no function '@{name}'{suggestion(name, self._symbols)}")
         if definition in self.active:
             raise UnsupportedError(f"'@{name}' calls itself, and HLO has no recursion")
-        self.active.append(definition)
         if len(definition.regions) != 1 or not definition.regions[0].operations:
+            self.active.append(definition)
             raise ParseError(f"'@{name}' has no body")
-        body, signature = definition.regions[0], Fields(definition.attributes).get("function_type", Signature)
+        return definition.regions[0]
+
+    def function(self, name: str) -> Computation:
+        if name in self._functions:
+            return self._functions[name]
+        body, definition = self.body(name), self._symbols[name]
+        self.active.append(definition)
+        signature = Fields(definition.attributes).get("function_type", Signature)
         site = Site(self, name)
         results = site.run(body, body.arguments, site.parameters(signature.inputs))
         if tuple(result.shape for result in results) != signature.outputs:
@@ -161,22 +170,25 @@ class _Translation:
             words = re.findall("[A-Za-z0-9_]+", parameter.metadata.op_name if parameter.metadata else "")
             parameter.name = "_".join(words) or parameter.name
 
-    def _apply(self, site: Site, operation: Operation) -> None:
+    def results(self, site: Site, operation: Operation, operands: list[Instruction]) -> Results:
         rule = RULES.get(operation.name)
         if rule is None:
             raise UnsupportedError(f"unknown operation{suggestion(operation.name, RULES)}")
-        _check_operand_count(rule, len(operation.operands))
+        _check_operand_count(rule, len(operands))
+        return rule(site, *operands)
+
+    def _apply(self, site: Site, operation: Operation) -> None:
         site.metadata = self._metadata(operation.location)
         site.operation, site.fields = operation, Fields(operation.attributes)
         values, built = site.values, site.computation.instructions
         count = len(built)
-        results = rule(site, *[values[operand] for operand in operation.operands])
+        results = self.results(site, operation, [values[operand] for operand in operation.operands])
         line = bisect(self._line_ends, operation.start) + 1
         for instruction in islice(reversed(built), len(built) - count):
             instruction.line = line
         if isinstance(results, Instruction):
             results = [results] if len(operation.results) == 1 else site.unpack(results)
-        if [result.shape for result in results] != [value.shape for value in operation.results]:
+        if not have_types(results, operation.results):
             declared = ", ".join(str(value.shape) for value in operation.results)
             raise VerifyError(f"the result is {_types(results)}, but the type says ({declared})")
         values.update(zip(operation.results, results, strict=True))

@@ -9,8 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from fusel.errors import ParseError, VerifyError
-from fusel.hlo import ops
-from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.builder import Builder, is_literal
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh
 from fusel.hlo.module import Computation, Instruction
@@ -99,11 +98,26 @@ def small_list(array: Array, name: str) -> list[Any]:
     return items
 
 
+def have_types(given: Sequence[Instruction], values: Sequence[Value]) -> bool:
+    """A declared size of -1 stands for any."""
+
+    def fits(actual: AnyShape, declared: AnyShape) -> bool:
+        if isinstance(declared, Shape) and isinstance(actual, Shape) and -1 in declared.dims:
+            sizes = (m if n == -1 else n for m, n in zip(actual.dims, declared.dims, strict=False))
+            return actual.rank == declared.rank and actual == declared.with_dims(tuple(sizes))
+        return actual == declared
+
+    return len(given) == len(values) and all(
+        fits(x.shape, y.shape) for x, y in zip(given, values, strict=True)
+    )
+
+
 class Site(Builder):
     """Builds the computation of one region; `operation` is the one being translated."""
 
     operation: Operation
     fields: Fields
+    result_dims: Sequence[Dims] = ()  # Of each result, where its declared type leaves sizes open.
 
     def __init__(self, context: Context, name: str, outer: Site | None = None) -> None:
         super().__init__(Computation(name), outer.metadata if outer else None)
@@ -114,8 +128,12 @@ class Site(Builder):
     @property
     def result(self) -> AnyShape:
         """The declared type, as HLO holds it."""
-        results = self.operation.results
-        return results[0].shape if len(results) == 1 else TupleShape(tuple(r.shape for r in results))
+        shapes = [value.shape for value in self.operation.results]
+        if self.result_dims:
+            shapes = [
+                shape.leaves[0].with_dims(dims) for shape, dims in zip(shapes, self.result_dims, strict=False)
+            ]
+        return shapes[0] if len(shapes) == 1 else TupleShape(tuple(shapes))
 
     @property
     def result_array(self) -> Shape:
@@ -132,7 +150,7 @@ class Site(Builder):
     def captures(self, *regions: Region) -> list[Value]:
         """The outer values that must be passed to these regions. Constants are copied into them instead."""
         used = {value: None for region in regions for value in region.captures}
-        return [value for value in used if self.values[value].op is not ops.CONSTANT]
+        return [value for value in used if not is_literal(self.values[value])]
 
     def inner(self, name: str) -> Site:
         return Site(self.context, name, self)
@@ -142,7 +160,7 @@ class Site(Builder):
 
     def run(self, region: Region, values: Sequence[Value], given: Sequence[Instruction]) -> list[Instruction]:
         """Translate `region` here, with `given` for its arguments and captures; returns what it returns."""
-        if [value.shape for value in values] != [instruction.shape for instruction in given]:
+        if not have_types(given, values):
             taken = ", ".join(str(value.shape) for value in values)
             raise VerifyError(
                 f"a region takes ({taken}), but gets ({', '.join(str(x.shape) for x in given)})"

@@ -7,10 +7,14 @@ import numpy as np
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.sizes import varies
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction, Metadata
 from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import TOKEN, AnyShape, Shape, TupleShape
+
+# A constant that holds a `Size`, and so is none until a run. Its attributes are its array of objects.
+SIZES: OpDef = OpDef("sizes", 0, lambda x: x.shape, lambda _, x: x.attrs)
 
 
 class Builder:
@@ -44,8 +48,21 @@ class Builder:
             ops.CONSTANT, attrs=at.Literal(value), shape=Shape(DType.of(value.dtype), value.shape)
         )
 
+    def literal(self, value: Any, dtype: DType) -> Instruction:
+        """A number, or an array or a list of them. Sizes that vary count as numbers."""
+        is_plain = isinstance(value, np.ndarray) and value.dtype != object
+        if is_plain or not varies(*(sizes := np.array(value, object)).flat):
+            return self.constant(np.asarray(value, dtype.numpy))
+        whole = dtype if dtype is DType.S32 else DType.S64
+        return self.convert(self.emit(SIZES, attrs=sizes, shape=Shape(whole, sizes.shape)), dtype)
+
     def full(self, shape: Shape, value: Any) -> Instruction:
-        return self.broadcast(self.constant(np.array(value, shape.dtype.numpy)), shape.dims)
+        scalar = (
+            self.literal(value, shape.dtype)
+            if varies(value)
+            else self.constant(np.array(value, shape.dtype.numpy))
+        )
+        return self.broadcast(scalar, shape.dims)
 
     def iota(self, shape: Shape, axis: int) -> Instruction:
         return self.emit(ops.IOTA, attrs=at.Iota(axis), shape=shape)
@@ -145,3 +162,7 @@ def build_computation(name: str, shapes: Sequence[AnyShape], body: Callable[...,
     parameters = [builder.parameter(number, shape) for number, shape in enumerate(shapes)]
     builder.computation.root = body(builder, *parameters)
     return builder.computation
+
+
+def is_literal(x: Instruction) -> bool:
+    return x.op is ops.CONSTANT or x.op is SIZES

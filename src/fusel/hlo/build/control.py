@@ -21,10 +21,10 @@ def repeat(
     """The state after `count` steps. Whatever a step reads has to be part of it."""
     if count == 0:
         return list(state)
-    bound, size = [] if isinstance(count, int) else [count], len(state)
+    bound, size = [count] if isinstance(count, Instruction) else [], len(state)
 
     def condition(inner: Builder, packed: Instruction) -> Instruction:
-        limit = count if isinstance(count, int) else Term(inner, inner.element(packed, size + 1))
+        limit = Term(inner, inner.element(packed, size + 1)) if isinstance(count, Instruction) else count
         return (Term(inner, inner.element(packed, 0)) < limit).instruction
 
     def body(inner: Builder, packed: Instruction) -> Instruction:

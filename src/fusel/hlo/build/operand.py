@@ -8,8 +8,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
-import numpy as np
-
 from fusel.errors import VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
@@ -97,7 +95,7 @@ class Operand(Term):
         if isinstance(value, Term):
             return self.beside(value.instruction)
         try:
-            return self.beside(self.b.constant(np.array(value, self.dtype.numpy)))
+            return self.beside(self.b.full(Shape(self.dtype), value))
         except (OverflowError, ValueError):
             raise VerifyError(f"{self.dtype} cannot hold {value}") from None
 

@@ -14,6 +14,7 @@ from fusel.hlo.build.gamma import BERNOULLI
 from fusel.hlo.dtype import DType
 
 _EULER_MACLAURIN = [float(number / math.factorial(2 * k)) for k, number in enumerate(BERNOULLI, start=1)]
+_MILLS_LEVELS = 14  # Of the continued fraction for the normal tail, beyond 8 deviations.
 _ZETA_DIRECT_TERMS = 10
 
 
@@ -40,6 +41,29 @@ def erf_inv(x: AnyTerm) -> AnyTerm:
     s = (4.0 - ((1.0 - x) * (1.0 + x)).apply(ops.LOG)).apply(ops.SQRT)
     result = x * (s * _chebyshev(series.ERF_INV, (s - 2.0) / 4.5))
     return where(x.apply(ops.ABS).equals(1.0), x * math.inf, result)
+
+
+def normal_quantile(p: AnyTerm) -> AnyTerm:
+    """The inverse of the normal distribution. Far out, Newton's method works on the tail's logarithm."""
+    wide = p.to(DType.F64)
+    tail = wide.apply(ops.MINIMUM, 1.0 - wide)
+    s = (4.0 - (4.0 * wide * (1.0 - wide)).apply(ops.LOG)).apply(ops.SQRT)
+    near = (2.0 * wide - 1.0) * math.sqrt(2) * s * _chebyshev(series.ERF_INV, (s - 2.0) / 4.5)
+    twice = -2.0 * tail.apply(ops.LOG) - math.log(math.tau)
+    x = (twice - twice.apply(ops.LOG)).apply(ops.SQRT)
+    for _ in range(2):
+        hazard = x
+        for level in range(_MILLS_LEVELS, 0, -1):
+            hazard = x + level / hazard
+        x = x + ((twice - x * x) * 0.5 - hazard.apply(ops.LOG)) / hazard
+    pole = where(wide > 0.5, math.inf, wide.like(-math.inf))
+    return where(tail.equals(0.0), pole, where(s > 6.5, -x, near)).to(p.dtype)
+
+
+def bessel_i0e(x: AnyTerm) -> AnyTerm:
+    a = x.apply(ops.ABS)
+    result = _chebyshev(series.BESSEL_I0E, a / (a + 6.0)) / (1.0 + a).apply(ops.SQRT)
+    return where(a.equals(math.inf), 0.0, result)
 
 
 def bessel_i1e(x: AnyTerm) -> AnyTerm:

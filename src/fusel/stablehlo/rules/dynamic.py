@@ -7,6 +7,7 @@ import numpy as np
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.builder import SIZES
 from fusel.hlo.dtype import Array
 from fusel.hlo.interpreter import evaluate_instruction
 from fusel.hlo.module import Instruction, post_order
@@ -23,6 +24,8 @@ def _known(sizes: Instruction, rank: int) -> Array | None:
     """The value of `sizes`, if a small calculation on constants gives it."""
     if sizes.array.rank != rank or not sizes.array.dtype.is_integer:
         raise VerifyError(f"sizes must be integers in an array of rank {rank}, not {sizes.shape}")
+    if sizes.op is SIZES:
+        return cast(Array, sizes.attrs)
     budget = iter(range(_MOST_FOLDED))
 
     def inputs(x: Instruction) -> tuple[Instruction, ...]:
@@ -50,13 +53,13 @@ def _required(sizes: Instruction, rank: int) -> Array:
 
 
 def _sizes(sizes: Instruction) -> Dims:
-    return tuple(map(int, _required(sizes, 1)))
+    return tuple(_required(sizes, 1).tolist())
 
 
 def _check_result(s: Site, sizes: Instruction) -> None:
     """The result's type is static, and StableHLO requires `sizes` to agree with it."""
     value, dims = _known(sizes, 1), s.result_array.dims
-    if sizes.array.dims != (len(dims),) or (value is not None and tuple(map(int, value)) != dims):
+    if sizes.array.dims != (len(dims),) or (value is not None and tuple(value.tolist()) != dims):
         raise VerifyError(f"the sizes in the last operand are not those of the result, {s.result}")
 
 
@@ -98,7 +101,7 @@ def _slice(
 
 
 def _convolution(s: Site, x: Instruction, kernel: Instruction, padding: Instruction) -> Results:
-    return arrays.convolution(s, x, kernel, tuple(tuple(map(int, edges)) for edges in _required(padding, 2)))
+    return arrays.convolution(s, x, kernel, tuple(map(tuple, _required(padding, 2).tolist())))
 
 
 def _set_size(s: Site, x: Instruction, size: Instruction) -> Results:

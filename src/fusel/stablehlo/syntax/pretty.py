@@ -49,8 +49,10 @@ _WINDOW_NAMES = {
 }
 
 
-def parse_program(text: str, path: str) -> Program:
-    return Parser(text, path, _FORMS, _plain).program()
+def parse_program(text: str, path: str, has_unknown_sizes: bool = False) -> Program:
+    parser = Parser(text, path, _FORMS, _plain)
+    parser.has_unknown_sizes = has_unknown_sizes
+    return parser.program()
 
 
 def _plain(p: Parser, operation: Operation) -> Signature:

@@ -26,6 +26,7 @@ ELEMENT_TYPES = {name: dtype for dtype in DType for name in _spellings(dtype)} |
 
 _ELEMENT = token(r"(complex<\w++>|\w++)")
 _DIMS = token(r"((?:\d{1,19}\s*+x\s*+)*+)")
+_OPEN_DIMS = token(r"((?:(?:\d{1,19}|\?)\s*+x\s*+)*+)")
 _NAMED = token(r"!([\w.$]++)")
 _TENSOR = r"tensor<\w++(?:<\w++>)?>"
 _PLAIN_TYPE = token(f"({_TENSOR})")
@@ -35,6 +36,8 @@ _PLAIN_SIGNATURE = token(rf"({_TENSORS} -> (?:{_TENSOR}|{_TENSORS}))")
 
 class TypeParser(Scanner):
     """A program repeats a few types, so each spelling is parsed once."""
+
+    has_unknown_sizes = False  # Whether a size may be `?`, which is read as -1.
 
     def __init__(self, text: str, path: str) -> None:
         super().__init__(text, path)
@@ -93,7 +96,8 @@ class TypeParser(Scanner):
 
     def _tensor(self, start: int) -> Shape:
         self.expect("<")
-        dims = tuple(map(int, self.require(_DIMS, "dimensions")[1].split("x")[:-1]))
+        sizes = self.require(_OPEN_DIMS if self.has_unknown_sizes else _DIMS, "dimensions")[1]
+        dims = tuple(map(int, sizes.replace("?", "-1").split("x")[:-1]))
         with self.blaming(start):
             limits.check_dims(dims)
         shape = Shape(self.element_type(), dims)
