@@ -108,6 +108,95 @@ def text():
     return saved(module, classify, [{"x": np.array([b" Cat", b"dog", b"ant", b"cat"])}])
 
 
+def preprocessing():
+    """Keras's own layers for text and crosses, and every kind of table, in a checkpoint of many slices."""
+    module, folder = tf.Module(), Path(tempfile.mkdtemp())
+    (folder / "words.txt").write_text("ant\t5\nbee\t7\n")
+    lookup = tf.lookup
+    module.listed = lookup.StaticHashTable(
+        lookup.TextFileInitializer(str(folder / "words.txt"), tf.string, 0, tf.int64, 1), -1
+    )
+    module.dense = lookup.experimental.DenseHashTable(
+        tf.int64, tf.float32, [0.0, 0.5], -2, -3, initial_num_buckets=8
+    )
+    module.rows = lookup.experimental.MutableHashTable(tf.string, tf.int64, [0, 0])
+    module.dense.insert(np.int64([5, 9, 4]), normal(3, 2))
+    module.dense.remove(np.int64([4]))
+    module.rows.insert(["bee"], np.int64([[3, 4]]))
+    module.words = layers.TextVectorization(
+        vocabulary=["ant", "bee", "ant bee"], ngrams=2, output_mode="count"
+    )
+    module.embedding = tf.Variable(normal(70, 3))
+
+    @tf.function(input_signature=[tf.TensorSpec((None,), tf.string, name="x")], autograph=False)
+    def serve(x):
+        tokens = tf.strings.split(x)
+        ids = tf.sparse.map_values(tf.strings.to_hash_bucket_fast, tokens.to_sparse(), 70)
+        doubled = tf.map_fn(
+            lambda row: tf.concat([row, row], 0),
+            tokens,
+            fn_output_signature=tf.RaggedTensorSpec([None], tf.string),
+        )
+        return {
+            "bags": tf.nn.safe_embedding_lookup_sparse(module.embedding, ids),
+            "counts": module.words(x),
+            "dense": module.dense.lookup(module.listed.lookup(tokens.values)),
+            "doubled": tf.strings.reduce_join(doubled, 1, separator="+"),
+            "rows": module.rows.lookup(x),
+        }
+
+    options = tf.saved_model.SaveOptions(
+        experimental_sharding_callback=tf.train.experimental.MaxShardSizePolicy(300)
+    )
+    batches = [b"Ant bee!", b"", b"bee"], [b"cat ant ant bee"]
+    return lambda path: tf.saved_model.save(module, path, serve, options), [
+        {"x": np.array(x)} for x in batches
+    ]
+
+
+def composite():
+    """A signature that takes and gives sparse and ragged tensors, and a table with no variable beside it."""
+    with tf.Graph().as_default() as graph:
+        sparse = v1.sparse_placeholder(tf.float32, name="sparse")
+        ragged = v1.ragged.placeholder(tf.float32, 1, [], name="ragged")
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+        fill = table.insert(np.int64([1]), [10.0])
+        outputs = {"scaled": sparse * 2.0, "shifted": ragged + table.lookup(np.int64(1))}
+
+    def save(path):
+        with v1.Session(graph=graph) as session:
+            session.run(fill)
+            v1.saved_model.simple_save(session, path, {"sparse": sparse, "ragged": ragged}, outputs)
+
+    return save, []
+
+
+def from_jax():
+    """`XlaCallModule` with sizes left open, a loop, and two platforms."""
+    import jax
+    from jax.experimental import jax2tf
+
+    def apply(w, x):
+        _, sums = jax.lax.scan(lambda h, row: (jax.numpy.tanh(h + row),) * 2, x[0], x)
+        return jax.nn.softmax(sums.reshape(-1, 3) @ w)[1:] / x.shape[0], jax.numpy.cumsum(x, 1).mean(0)
+
+    module = tf.Module()
+    module.w = tf.Variable(normal(3, 2))
+    converted = jax2tf.convert(
+        apply,
+        polymorphic_shapes=[None, "b, n, _"],
+        with_gradient=False,
+        native_serialization_platforms=("tpu", "cpu"),
+    )
+
+    @tf.function(input_signature=[tf.TensorSpec((None, None, 3), name="x")], autograph=False)
+    def serve(x):
+        scores, means = converted(module.w, x + 1)
+        return {"scores": scores * 2, "means": means}
+
+    return saved(module, serve, [{"x": normal(*dims, 3)} for dims in ((2, 3), (5, 7), (6, 8), (5, 8))])
+
+
 def v1_scan():
     """v1 loops and conditionals over TensorArrays, their gradients over Stacks, and ref variables."""
     v1.disable_control_flow_v2()
@@ -154,7 +243,7 @@ def record(make, folder):
     model, steps = make()
     if callable(model):
         model(str(folder / "saved_model"))
-        (folder / "saved_model" / "fingerprint.pb").unlink()
+        (folder / "saved_model" / "fingerprint.pb").unlink(missing_ok=True)
     else:
         model.ClearField("debug_info")
         (folder / "graph.pb").write_bytes(model.SerializeToString(deterministic=True))
@@ -178,7 +267,19 @@ def record(make, folder):
 
 
 MODELS = {
-    make.__name__: make for make in (recurrent, frozen_recurrent, batch_norm, training, text, v1_scan, lists)
+    make.__name__: make
+    for make in (
+        recurrent,
+        frozen_recurrent,
+        batch_norm,
+        training,
+        text,
+        v1_scan,
+        lists,
+        preprocessing,
+        composite,
+        from_jax,
+    )
 }
 
 if __name__ == "__main__":

@@ -149,3 +149,15 @@ def test_the_debug_flag_dumps_the_marked_graph(text_model, tmp_path, monkeypatch
 
 def test_the_list_of_ops_in_the_docs_is_current():
     subprocess.run([sys.executable, ROOT / "tools" / "generate_tensorflow_doc.py", "--check"], check=True)
+
+
+@pytest.mark.parametrize(("ending", "encoding"), [("\r", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16")])
+def test_a_text_graph_is_recognised_by_its_content(ending, encoding, tmp_path):
+    lines = [
+        "# Up to this version, an empty shape means any.",
+        "versions { producer: 21 }",
+        'node { name: "x" op: "Placeholder" attr { key: "shape" value { shape {} } } }  # Its input.',
+        'node { name: "y" op: "Neg" input: "x" }',
+    ]
+    (path := tmp_path / "graph.h5").write_bytes(ending.join(lines).encode(encoding))
+    assert fusel.tf.Session(fusel.tf.load(path)).run("y:0", {"x": [1.0, 2.0]}).tolist() == [-1, -2]

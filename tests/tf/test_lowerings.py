@@ -11,20 +11,22 @@ from support.tensorflow_ops.faults import FAULTS
 from support.tensorflow_ops.lowering import module_of, node_of, results_of
 
 from fusel.errors import FuselError
-from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.known import constant_value
 from fusel.hlo.dtype import DType
 from fusel.hlo.interpreter import evaluate
 from fusel.hlo.module import Computation
 from fusel.hlo.ops.numerics import wide
 from fusel.hlo.shape import Shape
 from fusel.hlo.tolerance import mismatch
-from fusel.tf.lowerings import LOWERINGS, NotConstantError, constant_value
+from fusel.tf.lowerings import LOWERINGS, NotConstantError
 from fusel.tf.lowerings.randomness import initial_state
+from fusel.tf.lowerings.site import Tracer
 
 RECORDING = read_recording()
 # Relative and absolute, for each element by itself, so that a large one excuses no other.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 1e-5, "complex64": 1e-5, "float64": 1e-12}
 CASES_BY_OP = {op: [each for each in CASES if each.op == op] for op in LOWERINGS}
+del CASES_BY_OP["XlaCallModule"]  # It is recorded as a whole model.
 
 
 def assert_as_recorded(each, actual):
@@ -41,7 +43,7 @@ def assert_as_recorded(each, actual):
                 np.testing.assert_array_equal(got, wanted, err_msg=where)
 
 
-@pytest.mark.parametrize("op", LOWERINGS)
+@pytest.mark.parametrize("op", CASES_BY_OP)
 def test_a_lowering_computes_what_tensorflow_does(op):
     assert CASES_BY_OP[op], "every lowering needs a recorded case"
     for each in CASES_BY_OP[op]:
@@ -53,8 +55,8 @@ def test_every_case_has_a_lowering():
 
 
 def test_output_names_variables_and_defaults_are_those_of_tensorflow():
-    for op, lowering in LOWERINGS.items():
-        definition = RECORDING["ops"][op]
+    for op in CASES_BY_OP:
+        lowering, definition = LOWERINGS[op], RECORDING["ops"][op]
         assert list(lowering.variables) == definition["variables"], op
         if len(definition["outputs"]) > 1:
             assert list(lowering.outputs) == definition["outputs"], op
@@ -86,7 +88,7 @@ def test_no_attribute_with_a_default_is_needed():
 def test_what_tensorflow_refuses_is_an_error_that_names_the_node(fault, words):
     assert fault.key in RECORDING["refused"]
     with pytest.raises(FuselError) as error:
-        module_of(fault)
+        results_of(fault, evaluate)
     assert str(error.value).startswith(f"node 'scope/the_node' ({fault.op}): ")
     assert words in str(error.value)
 
@@ -145,12 +147,12 @@ def test_an_index_that_decides_no_shape_may_vary():
 
 
 def test_a_constant_is_evaluated_through_a_long_chain_but_not_through_a_parameter():
-    builder, known = Builder(Computation("main")), {}
+    builder, known = Tracer(Computation("main")), {}
     x = one = builder.constant(np.array(1, np.int32))
     add, node = LOWERINGS["AddV2"], node_of(case("AddV2"))
     for _ in range(3000):
-        [x] = add.lower(builder, node, [x, one])
-    [varying] = add.lower(builder, node, [x, builder.parameter(0, Shape(DType.S32))])
+        [x], _ = add.lower(builder, node, [x, one])
+    [varying], _ = add.lower(builder, node, [x, builder.parameter(0, Shape(DType.S32))])
     assert constant_value(varying, known) is None
     assert constant_value(x, known) == 3001
 

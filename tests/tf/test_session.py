@@ -154,10 +154,10 @@ def test_a_compiled_loop_sees_a_write_through_an_aliasing_handle(compiled):
 
 def test_a_new_signature_compiles_on_its_second_request(compiled):
     session, counts = squashing().session(), []
-    for size in (1, 1, 2, 3, 2, 2):
+    for size in (1, 1, 2, 2, 1, 2):
         assert session.run("y:0", {"x": np.zeros(size)}).shape == (size,)
         counts.append(len(compiled))
-    assert counts == [1, 1, 1, 1, 2, 2]
+    assert counts == [1, 1, 1, 2, 2, 2]
 
 
 @pytest.mark.parametrize(("flags", "count"), [

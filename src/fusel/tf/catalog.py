@@ -11,6 +11,7 @@ FUNCTIONAL = operations.CALL | operations.IF | operations.CASE | operations.WHIL
 TRANSLATED = frozenset(
     ("ReadVariableOp", "AssignVariableOp", "VarIsInitializedOp", *operations.COMPILED_LIST_OPS)
 ).union(operations.FORWARDING, operations.ORDERING, FUNCTIONAL)
+STATELESS = "_fusel_stateless"  # Set on the nodes of which their file says so.
 _STRUCTURE = operations.V1_CONTROL_FLOW | {"_Arg", "_Retval"}
 _CONTROL_OUTPUTS = {
     **dict.fromkeys(("Switch", "RefSwitch"), ("output_false", "output_true")),
@@ -26,6 +27,8 @@ def is_known(op: str) -> bool:
 
 def is_stateful(node: Node) -> bool:
     """Whether running the node may matter though nothing uses its outputs. An unknown op may."""
+    if node.attrs.get(STATELESS) and not is_known(node.op):
+        return False
     if node.op in HOST_KERNELS:
         return HOST_KERNELS[node.op].is_stateful
     if node.op in LOWERINGS:

@@ -1,4 +1,4 @@
-"""TensorFlow's element types. A numeric one is simply HLO's `DType`."""
+"""TensorFlow's element types. A numeric one is simply HLO's `DType`, and a quantised one its storage."""
 
 import enum
 from dataclasses import dataclass
@@ -14,11 +14,6 @@ class HostType(enum.Enum):
 
     INVALID = 0
     STRING = 7
-    QINT8 = 11
-    QUINT8 = 12
-    QINT32 = 13
-    QINT16 = 15
-    QUINT16 = 16
     RESOURCE = 20
     VARIANT = 21
 
@@ -44,7 +39,12 @@ TYPES: dict[int, tuple[str, DType | HostType]] = {
     8: ("DT_COMPLEX64", DType.C64),
     9: ("DT_INT64", DType.S64),
     10: ("DT_BOOL", DType.PRED),
+    11: ("DT_QINT8", DType.S8),
+    12: ("DT_QUINT8", DType.U8),
+    13: ("DT_QINT32", DType.S32),
     14: ("DT_BFLOAT16", DType.BF16),
+    15: ("DT_QINT16", DType.S16),
+    16: ("DT_QUINT16", DType.U16),
     17: ("DT_UINT16", DType.U16),
     18: ("DT_COMPLEX128", DType.C128),
     19: ("DT_HALF", DType.F16),

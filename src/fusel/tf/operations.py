@@ -20,13 +20,15 @@ NEXT_ITERATION = named("NextIteration RefNextIteration")
 V1_CONTROL_FLOW = SWITCH | MERGE | ENTER | EXIT | NEXT_ITERATION | {"LoopCond", "ControlTrigger"}
 
 CALL = named("PartitionedCall StatefulPartitionedCall")
-IF = named("If StatelessIf")
+IF = named("If StatelessIf XlaIf")
 CASE = named("Case StatelessCase")
-WHILE = named("While StatelessWhile")
+WHILE = named("While StatelessWhile XlaWhile")
 
 PLACEHOLDERS = named("Placeholder PlaceholderV2 PlaceholderWithDefault")
 # These return their inputs, of whatever type.
-FORWARDING = named("Identity IdentityN PlaceholderWithDefault StopGradient PreventGradient Snapshot")
+FORWARDING = named(
+    "Identity IdentityN PlaceholderWithDefault StopGradient PreventGradient Snapshot GuaranteeConst"
+)
 # These only order other nodes.
 ORDERING = named("NoOp DisableCopyOnRead")
 SHAPE_CONSUMERS = named("Shape ShapeN Rank Size")

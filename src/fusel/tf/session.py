@@ -10,12 +10,13 @@ from typing import Any, overload
 import numpy as np
 
 from fusel.collector import collector_paused
-from fusel.errors import ArgumentError, ExecutionError
+from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.dtype import Array
 from fusel.tf.clustering.clusterer import Clusterer
 from fusel.tf.clustering.flags import LEVELS, NOTHING, Flags, environment_flags
 from fusel.tf.clustering.summary import Summary, summarize
 from fusel.tf.execution.planner import Planner
+from fusel.tf.execution.unknown import Missing
 from fusel.tf.feeds import Feed, find_tensor
 from fusel.tf.graph import Tensor
 from fusel.tf.loading.models import write_marked
@@ -85,13 +86,14 @@ class Session:
         self._state = State(checkpoints=graph.checkpoints)
         self._prepared: dict[tuple[tuple[str, ...], tuple[str, ...]], tuple[Request, Planner]] = {}
         self._flags, self._level = Flags(), NOTHING  # What runs once is not worth compiling.
+        self._is_starting = True
         for target, feeds in graph.initializers:
             self.run(target, feeds)
         for resource in self._state.resources.values():
             if isinstance(resource, Variable) and not resource.is_ref:
                 resource.is_frozen = True
         self._prepared.clear()
-        self._flags, self._level = flags, jit_level
+        self._flags, self._level, self._is_starting = flags, jit_level, False
         self._latest: Request | None = None
 
     @overload
@@ -142,7 +144,10 @@ class Session:
         request = Request(self._graph, fetches, feeds, self._flags, self._level)
         if self._flags.clustering_debug:
             self._dump(request)
-        prepared = self._prepared[fetches, feeds] = request, Planner(request.clusterer, self._state)
+        prepared = self._prepared[fetches, feeds] = (
+            request,
+            Planner(request.clusterer, self._state, self._is_starting),
+        )
         return prepared
 
     def _dump(self, request: Request) -> None:
@@ -158,6 +163,8 @@ class Session:
 
 def _hand_over(value: Any, tensor: Tensor, is_fresh: bool) -> Array:
     """The caller gets an array of its own."""
+    if isinstance(value, Missing):
+        raise UnsupportedError(value.reason)
     if not isinstance(value, np.ndarray):
         raise ArgumentError(f"'{tensor}' is a resource or a variant, which cannot be fetched")
     return value if is_fresh else value.copy()

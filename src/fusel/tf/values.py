@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusel.errors import ExecutionError
+from fusel.errors import ExecutionError, UnsupportedError
 from fusel.hlo.dtype import Array
 
 Value = Any  # An array, or the object behind a ref, a resource or a variant.
@@ -16,14 +16,30 @@ PartialDims = tuple[int, ...] | None  # With -1 for an unknown size, or None for
 
 
 @dataclass(eq=False, slots=True)
-class Variable:
+class Resource:
     name: str
+    fault: str | None = field(default=None, kw_only=True)  # Why the session could not fill it.
+
+    def spoil(self, fault: str) -> None:
+        self.fault = fault
+
+    def check(self) -> None:
+        if self.fault:
+            raise UnsupportedError(f"'{self.name}' could not be initialised: {self.fault}")
+
+
+@dataclass(eq=False, slots=True)
+class Variable(Resource):
     is_ref: bool = False
     value: Array | None = None
     is_frozen: bool = False  # It still holds what the model's checkpoint gave it.
 
+    def spoil(self, fault: str) -> None:
+        self.fault, self.value = fault, None
+
     def read(self) -> Array:
         if self.value is None:
+            self.check()
             raise ExecutionError(f"the variable '{self.name}' is not initialised; run its initialiser first")
         return self.value
 

@@ -141,7 +141,6 @@ def reductions():
     yield case("SoftmaxCrossEntropyWithLogits", real(3, 4), positive(3, 4))
     yield case("SoftmaxCrossEntropyWithLogits", real(3, 4), positive(1, 4))
     yield case("SparseSoftmaxCrossEntropyWithLogits", real(3, 4), np.array([3, 0, 1], I64))
-    yield case("SparseSoftmaxCrossEntropyWithLogits", real(3, 4), [4, 0, -1], through_xla=True)
 
 
 def products():

@@ -61,11 +61,15 @@ def whole(*dims, low=0, high=5, dtype=I32, seed=0):
 
 
 def encode(x):
+    if x.dtype == object:
+        return ["object", list(x.shape), [base64.b64encode(text).decode() for text in x.flat]]
     return [x.dtype.name, list(x.shape), base64.b64encode(x.tobytes()).decode()]
 
 
 def decode(entry):
     name, dims, text = entry
+    if name == "object":
+        return np.array(list(map(base64.b64decode, text)), object).reshape(dims)
     return np.frombuffer(base64.b64decode(text), name).reshape(dims)
 
 

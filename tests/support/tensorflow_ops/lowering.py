@@ -1,15 +1,22 @@
 """Runs a case through its lowering. This is the one module of the package that needs fusel."""
 
-import numpy as np
+from functools import cache
+from itertools import product
 
-from fusel.hlo.build.builder import Builder
+import numpy as np
+from support.tensorflow_graphs import Sketch
+
+from fusel.errors import ExecutionError
 from fusel.hlo.dtype import DType
-from fusel.hlo.module import Computation, Module
+from fusel.hlo.module import Module
 from fusel.hlo.shape import Shape
 from fusel.hlo.verifier import verify
-from fusel.tf.graph import Node
+from fusel.tf.dtypes import HostType
+from fusel.tf.graph import FunctionRef, Node
 from fusel.tf.lowerings import LOWERINGS
 from fusel.tf.lowerings.randomness import initial_state
+from fusel.tf.translation.nodes import inline
+from fusel.tf.translation.scope import Scope
 
 
 def attribute(value):
@@ -17,8 +24,23 @@ def attribute(value):
     if isinstance(value, list):
         return [attribute(element) for element in value]
     if isinstance(value, np.dtype):
-        return DType.of(value)
+        return HostType.STRING if value.kind == "O" else DType.of(value)
+    if isinstance(value, dict):
+        return FunctionRef(f"{value['function']} {value['count']}")
     return value.encode() if isinstance(value, str) else value
+
+
+def tracer():
+    """With the functions of scalars that cases name."""
+    return Scope("main", _library(), [], inline)
+
+
+@cache
+def _library():
+    g = Sketch()
+    for op, count in product(("AddV2", "Greater", "GreaterEqual"), (2, 4)):
+        g.function(count, lambda f, x, y, *_, op=op: [f.op(op, x, y)], f"{op} {count}")
+    return g.library
 
 
 def node_of(case):
@@ -28,10 +50,13 @@ def node_of(case):
 
 
 def module_of(case, constants=None):
-    """The module, and its arguments: all inputs but those that the lowering lists as constants."""
-    lowering, node, builder = LOWERINGS[case.op], node_of(case), Builder(Computation("main"))
+    """The module, its arguments, which are all inputs but the constants, and the messages of its checks.
+
+    Its first result says which checks failed.
+    """
+    lowering, node, builder = LOWERINGS[case.op], node_of(case), tracer()
     if constants is None:
-        constants = lowering.constant_inputs(node, len(case.inputs))
+        constants = (*lowering.constant_inputs(node, len(case.inputs)), lowering.counted_by)
     inputs, arguments = [], []
     for number, value in enumerate(case.inputs + [initial_state(node)] * lowering.draws):
         if number in constants:
@@ -39,20 +64,23 @@ def module_of(case, constants=None):
         else:
             inputs.append(builder.parameter(len(arguments), Shape(DType.of(value.dtype), value.shape)))
             arguments.append(value)
-    builder.computation.root = builder.pack(lowering.lower(builder, node, inputs))
+    results, checks = lowering.lower(builder, node, inputs)
+    builder.computation.root = builder.pack([builder.pack([check.failed for check in checks]), *results])
     module = Module(case.op, builder.computation)
     verify(module)
-    return module, arguments
+    return module, arguments, [check.message for check in checks]
 
 
 def results_of(case, execute, constants=None):
     """What the recorder records, with `execute(module, *arguments)` in the place of TensorFlow."""
     lowering = LOWERINGS[case.op]
-    module, arguments = module_of(case, constants)
-    results, count = list(execute(module, *arguments)), lowering.output_count(node_of(case))
+    module, arguments, messages = module_of(case, constants)
+    (failed, *results), count = execute(module, *arguments), lowering.output_count(node_of(case))
+    if any(failed):
+        raise ExecutionError(f"{node_of(case)}: {messages[failed.index(True)]}")
     assert len(results) == count + len(lowering.writes) + lowering.draws
     if lowering.draws:
-        return results[:count] + list(execute(module, *arguments[:-1], results[-1]))[:count]
+        return results[:count] + list(execute(module, *arguments[:-1], results[-1]))[1 : count + 1]
     variables = {n: case.inputs[n] for n in lowering.variables} | dict(
         zip(lowering.writes, results[count:], strict=True)
     )

@@ -4,23 +4,33 @@ The need spreads backwards along data edges and into callees, and stops at ops t
 callees must be known to be finite and well formed.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from fusel.hlo.dtype import DType
+from fusel.hlo.module import post_order
+from fusel.hlo.ops.checks import INTEGERS
 from fusel.tf import operations
-from fusel.tf.catalog import is_stateful
-from fusel.tf.clustering.marks import marked_constant_inputs
-from fusel.tf.graph import Function, Library, Node
+from fusel.tf.catalog import FUNCTIONAL, is_stateful
+from fusel.tf.clustering.marks import MUST_COMPILE, marked_constant_inputs
+from fusel.tf.graph import Function, Library, Node, Tensor
 from fusel.tf.lowerings import LOWERINGS
+from fusel.tf.lowerings.slicing import bounded_entries
 
 
 @dataclass
 class Needs:
     ports: dict[str, set[int]] = field(default_factory=dict)  # The needed outputs of each node.
+    lasts: dict[str, set[int]] = field(default_factory=dict)  # Those of which the last element is needed.
     obstacles: dict[str, str] = field(default_factory=dict)  # The nodes that cannot deliver, and why.
 
     def parameters_of(self, function: Function) -> list[int]:
         return [number for number, node in enumerate(function.parameters) if node.name in self.ports]
+
+    def lasts_of(self, function: Function) -> list[int]:
+        return [number for number, node in enumerate(function.parameters) if node.name in self.lasts]
 
 
 def constant_inputs(node: Node) -> Sequence[int]:
@@ -42,21 +52,45 @@ class ConstantAnalysis:
         key = function, frozenset(results)
         if key not in self._needs:
             wanted = [result.name for number, result in enumerate(function.results) if number in results]
-            self._needs[key] = self.of_nodes(list(function.nodes.values()), wanted)
+            self._needs[key] = self.of_nodes(
+                list(function.nodes.values()), wanted, bool(function.attrs.get(MUST_COMPILE))
+            )
         return self._needs[key]
 
-    def of_nodes(self, nodes: Sequence[Node], wanted: Iterable[str] = ()) -> Needs:
-        """What these nodes, in the order of their function, need when they are compiled."""
-        needs = Needs({name: {0} for name in wanted})
+    def of_nodes(self, nodes: Sequence[Node], wanted: Iterable[str] = (), is_whole: bool = False) -> Needs:
+        """What these nodes, in the order of their function, need when they are compiled.
+
+        A node that computes segment ids from data is an obstacle, unless they have to stay whole. Outside, it
+        leaves only the last id in the signature; inside, it would put all that data there.
+        """
+        needs, named = Needs({name: {0} for name in wanted}), {node.name: node for node in nodes}
         for node in reversed(nodes):
-            numbers = self._needed_inputs(node, needs.ports.get(node.name, ()))
+            ports, lasts = needs.ports.get(node.name, set()), self._needed_lasts(node)
+            if node.name in needs.lasts and not ports and node.inputs:
+                if node.op in ("Cast", "Identity") and node.attrs.get("SrcT", DType.S32) in INTEGERS:
+                    lasts = [0]
+                elif is_whole or not _is_fed(node, named):
+                    ports = needs.ports[node.name] = needs.lasts[node.name]
+                else:
+                    needs.obstacles[node.name] = "it gives segment ids, the last of which decides a shape"
+                    continue
+            numbers = self._needed_inputs(node, ports)
             if isinstance(numbers, str):
                 needs.obstacles[node.name] = numbers
                 continue
             for number in numbers:
-                tensor = node.inputs[number]
-                needs.ports.setdefault(tensor.node, set()).add(tensor.port)
+                for tensor in [node.inputs[number]] if ports else _deciding(node, number, named):
+                    needs.ports.setdefault(tensor.node, set()).add(tensor.port)
+            for tensor in (node.inputs[number] for number in lasts):
+                needs.lasts.setdefault(tensor.node, set()).add(tensor.port)
         return needs
+
+    def _needed_lasts(self, node: Node) -> list[int]:
+        if node.op in operations.CALL or node.op in self._library:
+            [function] = operations.callees(node, self._library)
+            return self.of_function(function).lasts_of(function)
+        number = LOWERINGS[node.op].counted_by if node.op in LOWERINGS else None
+        return [number] if number is not None and number < len(node.inputs) else []
 
     def _needed_inputs(self, node: Node, ports: Collection[int]) -> Iterable[int] | str:
         if operations.is_caller(node, self._library):
@@ -82,7 +116,38 @@ class ConstantAnalysis:
             for name, obstacle in needs.obstacles.items():
                 return f"in '{function.name}', {function.nodes[name]}: {obstacle}"
             numbers.update(first + number for number in needs.parameters_of(function))
+            if node.op in FUNCTIONAL - operations.CALL:
+                numbers.update(first + number for number in needs.lasts_of(function))
         for number in sorted(numbers) if is_loop else ():
             if not functions[1].keeps(number):
                 return f"loop variable {number} changes, and decides a shape"
         return numbers
+
+
+def _is_fed(node: Node, named: Mapping[str, Node]) -> bool:
+    """Whether its value follows from more than constants and shapes."""
+
+    def sources(name: str) -> list[str]:
+        is_end = name not in named or named[name].op in operations.SHAPE_CONSUMERS
+        return [] if is_end else [tensor.node for tensor in named[name].inputs]
+
+    return any(name not in named or named[name].op == "_Arg" for name in post_order([node.name], sources))
+
+
+def _deciding(node: Node, number: int, named: Mapping[str, Node]) -> Sequence[Tensor]:
+    """What of a listed input truly decides a shape. Where a slice starts may not."""
+    tensor = node.inputs[number]
+    bounds = LOWERINGS[node.op].constants if "Slice" in node.op and node.op in LOWERINGS else None
+    if not isinstance(bounds, tuple) or number not in bounds[-3:-1] or bounds[-1] >= len(node.inputs):
+        return [tensor]
+    last = named.get(node.inputs[bounds[-1]].node)  # The sizes, or the strides.
+    value = last.attrs.get("value") if last and last.op == "Const" else None
+    if not isinstance(value, np.ndarray) or marked_constant_inputs(node):
+        return [tensor]
+    if node.op == "Slice":
+        return [tensor] * bool((value == -1).any())
+    entries = bounded_entries(node.attrs, value.size, is_end=number == bounds[-2])
+    source = named.get(tensor.node)
+    if source and source.op == "Pack" and len(source.inputs) == value.size:
+        return [source.inputs[entry] for entry in entries]
+    return [tensor] * bool(entries)

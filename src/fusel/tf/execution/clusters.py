@@ -8,15 +8,18 @@ import numpy as np
 
 from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
+from fusel.hlo.module import Module
 from fusel.tf.clustering.flags import Flags
 from fusel.tf.execution.dataflow import Plan
+from fusel.tf.execution.varying import VaryingPrograms
 from fusel.tf.translation.specialization import Execute, Specialization, Specializer
 from fusel.tf.translation.weights import prepare_weights
-from fusel.tf.values import Value
+from fusel.tf.values import Value, Variable
 
 # A cluster with more compiles than this, and fewer runs for each, compiles nothing new from then on.
 _FREE_COMPILES, _RUNS_PER_COMPILE = 10, 50
-_MOST_REMEMBERED = 4096  # Signatures that were seen once.
+_MOST_REMEMBERED = 4096  # Signatures.
+_PATIENCE = 2  # Changes of shape before a program is made for a range of them.
 
 
 class ClusterKernel:
@@ -30,46 +33,55 @@ class ClusterKernel:
         self._is_strict = must_compile or not flags.enable_lazy_compilation
         self._has_stopped = flags.always_defer_compilation and not must_compile
         self._compiled: dict[Hashable, tuple[Specialization, Execute]] = {}
-        self._seen_once: set[Hashable] = set()
+        self._counts: dict[Hashable, int] = {}  # Of the runs of signatures that have no program.
+        self._varying = None if self._has_stopped else VaryingPrograms(specializer, _compile, _PATIENCE)
         self._run_count = 0
 
     def __call__(self, *arguments: Value) -> Sequence[Value]:
         self._run_count += 1
         signature = self._specializer.signature(arguments)
         found = self._compiled.get(signature)
-        if found is None and signature is not None and self._is_due(signature):
-            found = self._compile(signature, arguments)
+        if found is None and signature is not None:
+            if len(self._counts) >= _MOST_REMEMBERED:
+                self._counts.clear()
+            count = self._counts[signature] = self._counts.get(signature, 0) + 1
+            # A signature that keeps coming gets a program of its own, which wastes nothing on padding.
+            if count >= _RUNS_PER_COMPILE and self._is_due(count):
+                found = self._compile(signature, arguments)
+            elif self._varying and (results := self._varying.run(arguments, signature)) is not None:
+                return results
+            elif self._is_due(count):
+                found = self._compile(signature, arguments)
         if found is None:
-            return [x.copy() if isinstance(x, np.ndarray) else x for x in self._fallback.run(arguments)]
+            return self._run_nodes(arguments)
         return found[0].run(found[1], arguments)
+
+    def _run_nodes(self, arguments: Sequence[Value]) -> Sequence[Value]:
+        """As when it is compiled, a run that fails writes no variable."""
+        saved = [(x, x.value, x.is_frozen) for x in arguments if type(x) is Variable]
+        try:
+            return [x.copy() if isinstance(x, np.ndarray) else x for x in self._fallback.run(arguments)]
+        except BaseException:
+            for variable, value, is_frozen in saved:
+                variable.value, variable.is_frozen = value, is_frozen
+            raise
 
     @cached_property
     def _fallback(self) -> Plan:
         return self._plan_fallback()
 
-    def _is_due(self, signature: Hashable) -> bool:
+    def _is_due(self, times_seen: int) -> bool:
         count = len(self._compiled)
         if not self._is_strict and count > _FREE_COMPILES and self._run_count < _RUNS_PER_COMPILE * count:
             self._has_stopped = True
-        if self._has_stopped:
-            return False
-        if self._is_strict or not count or signature in self._seen_once:
-            return True
-        if len(self._seen_once) >= _MOST_REMEMBERED:
-            self._seen_once.clear()
-        self._seen_once.add(signature)
-        return False
+        return not self._has_stopped and (self._is_strict or not count or times_seen > 1)
 
     def _compile(
         self, signature: Hashable, arguments: Sequence[Value]
     ) -> tuple[Specialization, Execute] | None:
         try:
             module, specialization = self._specializer.specialize(arguments)
-            prepare_weights(module)
-            self._compiled[signature] = (
-                specialization,
-                compile_module(module),
-            )
+            self._compiled[signature] = specialization, _compile(module)
         except UnsupportedError as error:
             message = f"{self._specializer.function.name} cannot be compiled: {error}"
             if self._is_strict:
@@ -77,3 +89,8 @@ class ClusterKernel:
             warnings.warn(f"{message}. Its nodes run one by one.", RuntimeWarning, stacklevel=1)
             self._has_stopped = True
         return self._compiled.get(signature)
+
+
+def _compile(module: Module) -> Execute:
+    prepare_weights(module)
+    return compile_module(module)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.tf import catalog, operations
@@ -13,6 +14,8 @@ from fusel.tf.execution.clusters import ClusterKernel
 from fusel.tf.execution.control import caller_kernel, switch_kernel
 from fusel.tf.execution.dataflow import Kernel, Layout, Plan, Role, Step, input_number
 from fusel.tf.execution.lowered import lowered_kernel
+from fusel.tf.execution.shortcuts import with_shortcut
+from fusel.tf.execution.unknown import tolerating
 from fusel.tf.graph import Function, Node, Tensor
 from fusel.tf.host.lists import VARIANT_KERNELS
 from fusel.tf.host.table import HOST_KERNELS
@@ -50,10 +53,17 @@ class _Task:
 class Planner:
     """Plans the functions of one set of feeds and fetches."""
 
-    def __init__(self, clusterer: Clusterer, state: State) -> None:
+    def __init__(self, clusterer: Clusterer, state: State, is_starting: bool = False) -> None:
         self._clusterer = clusterer
         self._state = state
         self._plans: dict[Function, Plan] = {}
+        self._is_starting = is_starting
+        # All of the main graph is needed, but a function may compute more than its caller uses.
+        self._is_tolerant = is_starting or any(
+            not catalog.is_known(node.op) and node.op not in clusterer.library
+            for clustering in clusterer.reached[1:]
+            for node in clustering.function.nodes.values()
+        )
 
     def plan(self, function: Function) -> Plan:
         if function not in self._plans:
@@ -76,7 +86,9 @@ class Planner:
         for cluster in clusters:
             task = self._cluster_task(function, cluster)
             tasks.update((node.name, task) for node in cluster.nodes)
-        tasks = {name: tasks.get(name) or self._node_task(node) for name, node in function.nodes.items()}
+        tasks = {
+            name: tasks.get(name) or self._node_task(function, node) for name, node in function.nodes.items()
+        }
         return _wire(function, tasks)
 
     def _cluster_task(self, function: Function, cluster: Cluster) -> _Task:
@@ -86,19 +98,29 @@ class Planner:
         outputs = list(dict.fromkeys(tensor for tensor in used if tensor.node in inside))
         body, inputs, waits = outline(cluster.name, function, cluster.nodes, outputs)
         clusterer = self._clusterer
-        by_value = clusterer.candidates.constants.of_function(body).parameters_of(body)
-        specializer = Specializer(body, clusterer.library, set(by_value), freezes=not cluster.writes)
-        kernel = ClusterKernel(
+        needs = clusterer.candidates.constants.of_function(body)
+        specializer = Specializer(
+            body, clusterer.library, needs.parameters_of(body), needs.lasts_of(body), not cluster.writes
+        )
+        kernel: Kernel = ClusterKernel(
             specializer, lambda: self._build(body, ()), clusterer.flags, cluster.must_compile
         )
         ports = {tensor: port for port, tensor in enumerate(outputs)}
+        if self._is_tolerant:
+            kernel = tolerating(kernel, cluster.writes, self._is_starting)
         return _Task(cluster.nodes[0], Role.KERNEL, kernel, inputs, waits, ports=ports)
 
-    def _node_task(self, node: Node) -> _Task:
+    def _node_task(self, function: Function, node: Node) -> _Task:
         role = _ROLES.get(node.op, Role.KERNEL)
         if role is Role.ENTER and node.attrs.get("is_constant"):
             role = Role.CONSTANT_ENTER
-        return _Task(node, role, self._kernel(node), node.inputs, node.control_inputs, _takes_refs(node))
+        kernel = self._kernel(node)
+        if not any(function.nodes[tensor.node].op in operations.REF_OUTPUTS for tensor in node.inputs):
+            kernel = with_shortcut(node, kernel)
+        is_call = node.op in operations.CALL or node.op in self._clusterer.library
+        if self._is_tolerant and kernel is not _forward and not is_call:
+            kernel = tolerating(kernel, catalog.is_stateful(node), self._is_starting)
+        return _Task(node, role, kernel, node.inputs, node.control_inputs, _takes_refs(node))
 
     def _kernel(self, node: Node) -> Kernel:
         op, library = node.op, self._clusterer.library
@@ -122,12 +144,18 @@ class Planner:
         if op in HOST_KERNELS:
             return HOST_KERNELS[op].bind(node, self._state)
         if operations.REF_UPDATES.get(op, op) not in LOWERINGS:
-            raise catalog.unknown_op(node)
-        return lowered_kernel(node, self._state, not self._clusterer.flags.always_defer_compilation)
+            if not self._is_tolerant:
+                raise catalog.unknown_op(node)
+            return partial(_refuse, node)
+        return lowered_kernel(node, library, self._state, not self._clusterer.flags.always_defer_compilation)
 
 
 def _forward(*inputs: Value) -> Sequence[Value]:
     return inputs
+
+
+def _refuse(node: Node, *inputs: Value) -> Sequence[Value]:
+    raise catalog.unknown_op(node)
 
 
 def _takes_refs(node: Node) -> Sequence[int]:

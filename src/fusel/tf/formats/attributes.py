@@ -55,8 +55,8 @@ def array_from_bytes(content: bytes, dtype: DType, dims: tuple[int, ...]) -> Arr
     return np.frombuffer(content, dtype.numpy).reshape(dims)
 
 
-def _decode_tensor(tensor: Message) -> Array | None:
-    """None stands for a variant, resource or quantised tensor."""
+def decode_tensor(tensor: Message) -> Array | None:
+    """None stands for a variant or a resource."""
     dtype = tensor_type(tensor.dtype)
     if not isinstance(dtype, DType) and dtype is not HostType.STRING:
         return None
@@ -108,7 +108,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "b": bool,
     "type": tensor_type,
     "shape": decode_shape,
-    "tensor": _decode_tensor,
+    "tensor": decode_tensor,
     "list": _decode_list,
     "func": lambda function: FunctionRef(function.name, decode_attributes(function.attr)),
     "placeholder": _refuse_placeholder,

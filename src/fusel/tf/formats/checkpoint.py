@@ -5,7 +5,7 @@ Every block of the index and every tensor is checked against its checksum.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from fusel.errors import FuselError, ParseError, UnsupportedError
 from fusel.hlo.dtype import Array, DType
 from fusel.tf.dtypes import HostType, tensor_type
 from fusel.tf.formats.attributes import array_from_bytes, static_dims
-from fusel.tf.formats.schema import Message, missing_extra, new_message
+from fusel.tf.formats.schema import Message, library, new_message
 
 _FOOTER_BYTES = 48
 _MAGIC = 0xDB4775248B80FB57.to_bytes(8, "little")
+_SLICE_PREFIX = b"\0"
+Place = tuple[slice, ...]
 
 
 class _Cursor:
@@ -51,21 +53,56 @@ def read_checkpoint(prefix: str) -> dict[str, Array]:
         header = new_message("BundleHeader").FromString(records.pop(b"", b""))
         if header.endianness:
             raise UnsupportedError(f"{path} is big-endian; save the model on a little-endian machine")
-        tensors = {}
         entries = {key: new_message("BundleEntry").FromString(record) for key, record in records.items()}
+        tensors = {}
         for key, entry in entries.items():
-            name = key.decode(errors="replace")
-            if entry.slices:
-                raise UnsupportedError(f"'{name}' in {path} is partitioned; save it without a partitioner")
-            path = f"{prefix}.data-{entry.shard_id:05}-of-{header.num_shards:05}"
-            if (tensor := _read_tensor(path, name, entry)) is not None:
-                tensors[name] = tensor
+            if not key.startswith(_SLICE_PREFIX):
+                name, pieces = key.decode(errors="replace"), []
+                for place, stored in _pieces(key, entry, entries):
+                    path = f"{prefix}.data-{stored.shard_id:05}-of-{header.num_shards:05}"
+                    if (piece := _read_tensor(path, name, stored)) is not None:
+                        pieces.append((place, piece))
+                if pieces:
+                    tensors[name] = _assembled(name, static_dims(entry.shape), pieces)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise FuselError(f"cannot read {path}: {reason}; copy the checkpoint with all its files") from None
     except (ParseError, DecodeError) as error:
         raise ParseError(f"{path} is damaged: {error}; copy or save the model again") from None
     return tensors
+
+
+def _pieces(key: bytes, entry: Message, entries: Mapping[bytes, Message]) -> Iterator[tuple[Place, Message]]:
+    """A large or partitioned tensor is stored in slices, each under a key that spells its place."""
+    if not entry.slices:
+        yield (), entry
+    for piece in entry.slices:
+        extents = [(x.start, x.length if x.HasField("length") else -1) for x in piece.extent]
+        numbers = b"".join(_ordered(number) for extent in extents for number in extent)
+        stored = entries.get(b"%s%s\0\1\1%c%s" % (_SLICE_PREFIX, key, len(extents), numbers))
+        if stored is None:
+            raise ParseError(f"a slice of '{key.decode(errors='replace')}' is missing")
+        yield tuple(slice(start, None if length < 0 else start + length) for start, length in extents), stored
+
+
+def _ordered(number: int) -> bytes:
+    """In the code whose bytes sort as the numbers do: it starts with a one bit for each of its bytes."""
+    length = max(number, ~number).bit_length() // 7 + 1
+    return (number % (1 << 8 * length) ^ (1 << length) - 1 << 7 * length).to_bytes(length, "big")
+
+
+def _assembled(name: str, dims: tuple[int, ...], pieces: list[tuple[Place, Array]]) -> Array:
+    if pieces[0][0] == ():
+        return pieces[0][1]
+    if sum(piece.size for _, piece in pieces) != math.prod(dims):
+        raise ParseError(f"the slices of '{name}' do not make up the whole")
+    whole = np.zeros(dims, pieces[0][1].dtype)
+    for place, piece in pieces:
+        if len(place) != len(dims) or whole[place].shape != piece.shape:
+            raise ParseError(f"a slice of '{name}' does not fit its place")
+        whole[place] = piece
+    whole.flags.writeable = False
+    return whole
 
 
 def _read_tensor(path: str, name: str, entry: Message) -> Array | None:
@@ -116,10 +153,6 @@ def _block(content: bytes, handle: _Cursor) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _check(content: bytes, masked: int, what: str) -> None:
-    try:
-        import google_crc32c
-    except ImportError as error:
-        raise missing_extra(error) from None
-    crc = google_crc32c.value(content)
+    crc = library("google_crc32c").value(content)
     if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != masked:
         raise ParseError(f"the checksum of {what} does not match")

@@ -4,12 +4,30 @@ Fields that are not listed here survive in binary files and are skipped in text.
 """
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from fusel.errors import UnsupportedError
 from fusel.tf.dtypes import REF_OFFSET, TYPES
 
 Message = Any
+
+SPEC_CLASSES = [
+    "UNKNOWN",
+    "SPARSE_TENSOR_SPEC",
+    "INDEXED_SLICES_SPEC",
+    "RAGGED_TENSOR_SPEC",
+    "TENSOR_ARRAY_SPEC",
+    "DATA_DATASET_SPEC",
+    "DATA_ITERATOR_SPEC",
+    "OPTIONAL_SPEC",
+    "PER_REPLICA_SPEC",
+    "VARIABLE_SPEC",
+    "ROW_PARTITION_SPEC",
+    "RESERVED",
+    "REGISTERED_TYPE_SPEC",
+    "EXTENSION_TYPE_SPEC",
+]
 
 # A field is `name:number:type`. `*` marks a repeated field, `{}` a map from strings, `|` one of a oneof.
 _MESSAGES = {
@@ -41,7 +59,10 @@ _MESSAGES = {
     "Strings": "value:1:*string",
     "Blobs": "value:1:*bytes",
     "CollectionDef": "node_list:1:Strings bytes_list:2:Blobs",
-    "TensorInfo": "name:1:string",
+    "CooSparse": "values_tensor_name:1:string indices_tensor_name:2:string dense_shape_tensor_name:3:string",
+    "TypeSpec": "type_spec_class:1:SpecClass",
+    "Composite": "type_spec:1:TypeSpec components:2:*TensorInfo",
+    "TensorInfo": "name:1:|string coo_sparse:4:|CooSparse composite_tensor:5:|Composite",
     "SignatureDef": "inputs:1:{}TensorInfo outputs:2:{}TensorInfo",
     "AssetFileDef": "tensor_info:1:TensorInfo filename:2:string",
     "MetaGraphDef": """meta_info_def:1:MetaInfoDef graph_def:2:GraphDef saver_def:3:SaverDef
@@ -52,6 +73,21 @@ _MESSAGES = {
     "Slice": "extent:1:*Extent",
     "BundleEntry": """dtype:1:DataType shape:2:Shape shard_id:3:int32 offset:4:int64 size:5:int64
         crc32c:6:fixed32 slices:7:*Slice""",
+    "Floats": "value:1:*float",
+    "Integers": "value:1:*int64",
+    "Feature": "bytes_list:1:|Blobs float_list:2:|Floats int64_list:3:|Integers",
+    "Features": "feature:1:{}Feature",
+    "Example": "features:1:Features",
+    "DotAxes": """lhs_contracting_dimensions:1:*int64 rhs_contracting_dimensions:2:*int64
+        lhs_batch_dimensions:3:*int64 rhs_batch_dimensions:4:*int64""",
+    "GatherAxes": """offset_dims:1:*int64 collapsed_slice_dims:2:*int64 start_index_map:3:*int64
+        index_vector_dim:4:int64 operand_batching_dims:5:*int64 start_indices_batching_dims:6:*int64""",
+    "QuantizedAxes": """input_batch:1:int64 input_feature:2:int64 input_spatial:3:*int64 kernel_input:4:int64
+        kernel_output:5:int64 kernel_spatial:6:*int64 output_batch:7:int64 output_feature:8:int64
+        output_spatial:9:*int64""",
+    "ConvolutionAxes": """kernel_input:3:int64 kernel_output:4:int64 kernel_spatial:6:*int64
+        input_batch:7:int64 input_feature:8:int64 output_batch:9:int64 output_feature:10:int64
+        input_spatial:11:*int64 output_spatial:12:*int64""",
 }
 
 
@@ -59,18 +95,29 @@ def new_message(name: str) -> Message:
     return _classes()[name]()
 
 
+def parse_message(name: str, content: bytes) -> Message:
+    """None if the bytes are no such message."""
+    try:
+        return _classes()[name].FromString(content)
+    except library("google.protobuf.message").DecodeError:
+        return None
+
+
 @cache
 def _classes() -> dict[str, Any]:
-    try:
-        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-    except ImportError as error:
-        raise missing_extra(error) from None
+    descriptor_pb2, descriptor_pool, message_factory = (
+        library(f"google.protobuf.{name}")
+        for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
+    )
     file = descriptor_pb2.FileDescriptorProto(name="fusel_tf.proto", syntax="proto3")
     types = file.enum_type.add(name="DataType")
     for number, (name, _) in sorted(TYPES.items()):
         types.value.add(name=name, number=number)
         if number:
             types.value.add(name=f"{name}_REF", number=number + REF_OFFSET)
+    classes = file.enum_type.add(name="SpecClass")
+    for number, name in enumerate(SPEC_CLASSES):
+        classes.value.add(name=name, number=number)
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for field in fields.split():
@@ -98,9 +145,16 @@ def _add_field(message: Message, name: str, number: int, kind: str) -> None:
     if base.islower():
         field.type = getattr(field, f"TYPE_{base.upper()}")
     else:
-        field.type = field.TYPE_ENUM if base == "DataType" else field.TYPE_MESSAGE
+        field.type = field.TYPE_ENUM if base in ("DataType", "SpecClass") else field.TYPE_MESSAGE
         field.type_name = f".{base}"
 
 
-def missing_extra(error: ImportError) -> UnsupportedError:
-    return UnsupportedError(f"fusel.tf needs another package ({error}); run: pip install 'fusel[tf]'")
+@cache
+def library(name: str) -> Any:
+    """A package of the `tf` extra, imported when a model first needs it."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"fusel.tf needs another package ({error}); run: pip install 'fusel[tf]'"
+        ) from None

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from fusel.errors import ExecutionError, FuselError
+from fusel.hlo.dtype import Array
 from fusel.tf.dtypes import numpy_type
 from fusel.tf.graph import Node
 from fusel.tf.values import State, Value
 
+DATA_DEPENDENT = "the size of its result depends on the data"
 _REQUIRED = object()
 
 
@@ -39,7 +41,8 @@ class Context:
 class HostKernel:
     run: Callable[..., Any]  # run(context, *inputs) gives the one output, or a tuple of them.
     reason: str  # Why the op is not compiled.
-    outputs: tuple[str, ...] = ()  # Their names, if a function tells them apart by name.
+    # Their names, if a function tells them apart by name. `name*attribute` is a list of that length.
+    outputs: tuple[str, ...] = ()
     is_stateful: bool = False
     refs: tuple[int, ...] = ()  # The inputs that are taken as ref variables.
 
@@ -68,3 +71,23 @@ def require(condition: object, message: str) -> None:
 
 def int32(number: int) -> Value:
     return np.array(number, np.int32)
+
+
+def texts(x: Array) -> list[bytes]:
+    require(x.dtype == object, f"it takes strings, not {x.dtype}")
+    return x.reshape(-1).tolist()
+
+
+def objects(items: Sequence[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def each(function: Callable[..., Any], *arrays: Array, dtype: Any = object) -> Array:
+    """Apply a function to the elements, as Python values, of arrays that broadcast."""
+    spread = np.broadcast_arrays(*arrays) if len(arrays) > 1 else arrays
+    results = map(function, *(x.reshape(-1).tolist() for x in spread))
+    return np.fromiter(results, dtype, spread[0].size).reshape(spread[0].shape)
+
+
+def on_strings(run: Callable[..., Any], *outputs: str) -> HostKernel:
+    return HostKernel(run, "HLO has no string type", outputs)

@@ -109,6 +109,16 @@ def _concat(context: Context, items: TensorList, shape: Array, leading: Array) -
     return np.concatenate(pieces), np.array([len(piece) for piece in pieces], np.int64)
 
 
+def _pieces(x: Array, lengths: Array) -> list[Array]:
+    fits = lengths.min(initial=0) >= 0 and lengths.sum() == len(x)
+    require(fits, f"cannot split {len(x)} rows into the lengths {lengths.tolist()}")
+    return np.split(x.copy(), lengths.cumsum())[:-1]
+
+
+def _split(context: Context, x: Array, shape: Array, lengths: Array) -> TensorList:
+    return TensorList(x.dtype, partial_dims(shape), tuple(_pieces(x, lengths)))
+
+
 def _element_shape(context: Context, items: TensorList) -> Array:
     return np.array(-1 if items.element_dims is None else items.element_dims, context.dtype("shape_type"))
 
@@ -209,6 +219,18 @@ def _gather_array(context: Context, array: _TensorArray, indices: Array, flow: A
     )
 
 
+def _concat_array(context: Context, array: _TensorArray, flow: Array) -> tuple[Array, Array]:
+    pieces = [array.read(int32(number)) for number in range(len(array.items))]
+    joined = np.concatenate(pieces or [np.empty((0, *context.attr("element_shape_except0")), array.dtype)])
+    return joined, np.array(list(map(len, pieces)), np.int64)
+
+
+def _split_array(context: Context, array: _TensorArray, x: Array, lengths: Array, flow: Array) -> Array:
+    for number, piece in enumerate(_pieces(x, lengths)):
+        array.write(int32(number), piece)
+    return _FLOW
+
+
 def _push_stack(context: Context, stack: list[Value], item: Value) -> Value:
     stack.append(item)
     return item
@@ -244,6 +266,7 @@ KERNELS = {
     ),
     **dict.fromkeys(("TensorListScatter", "TensorListScatterV2"), _on_list(_scatter)),
     "TensorListScatterIntoExistingList": _on_list(_scatter_into),
+    "TensorListSplit": _on_list(_split),
     "TensorListResize": _on_list(_resize),
     "TensorListConcatV2": _on_list(_concat, "tensor", "lengths"),
     "OptionalNone": _on_optional(lambda c: _Optional(None)),
@@ -256,6 +279,8 @@ KERNELS = {
     "TensorArrayReadV3": _in_place(lambda c, array, index, flow: array.read(index)),
     "TensorArrayScatterV3": _in_place(_scatter_array),
     "TensorArrayGatherV3": _in_place(_gather_array),
+    "TensorArrayConcatV3": _in_place(_concat_array, "value", "lengths"),
+    "TensorArraySplitV3": _in_place(_split_array),
     "TensorArraySizeV3": _in_place(lambda c, array, flow: int32(len(array.items))),
     "StackV2": _in_place(lambda c, capacity: []),
     "StackPushV2": _in_place(_push_stack),

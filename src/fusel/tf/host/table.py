@@ -1,6 +1,37 @@
 """Every host kernel, by the name of its op."""
 
-from fusel.tf.host import arrays, lists, strings, variables
+from fusel.tf.host import (
+    arrays,
+    hashing,
+    images,
+    lists,
+    patterns,
+    ragged,
+    records,
+    sparse,
+    strings,
+    suppression,
+    tables,
+    text,
+    variables,
+)
 from fusel.tf.host.definition import HostKernel
 
-HOST_KERNELS: dict[str, HostKernel] = arrays.KERNELS | lists.KERNELS | strings.KERNELS | variables.KERNELS
+_FAMILIES = (
+    arrays,
+    hashing,
+    images,
+    lists,
+    patterns,
+    ragged,
+    records,
+    sparse,
+    strings,
+    suppression,
+    tables,
+    text,
+    variables,
+)
+HOST_KERNELS: dict[str, HostKernel] = {
+    op: each for family in _FAMILIES for op, each in family.KERNELS.items()
+}

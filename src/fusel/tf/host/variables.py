@@ -52,8 +52,6 @@ def _destroy(context: Context, variable: Variable) -> tuple[()]:
 
 
 def _restore(context: Context, prefix: Array, keys: Array, slices: Array) -> tuple[Array, ...]:
-    if any(slices.flat):
-        raise UnsupportedError("it restores a partitioned variable; save the model without a partitioner")
     path = prefix.item()
     tensors = context.state.checkpoints.get(path) or read_checkpoint(os.fsdecode(path))
     names = [key.decode(errors="replace") for key in keys.flat]
@@ -62,7 +60,23 @@ def _restore(context: Context, prefix: Array, keys: Array, slices: Array) -> tup
         require(
             tensors[name].dtype == numpy_type(kind), f"the checkpoint has '{name}' as {tensors[name].dtype}"
         )
-    return tuple(tensors[name] for name in names)
+    return tuple(_part(tensors[name], name, spec) for name, spec in zip(names, slices.flat, strict=True))
+
+
+def _part(whole: Array, name: str, spec: bytes) -> Array:
+    """A partition is spelt as the whole shape and then `start,length` or `-` for each axis: `6 4 0,3:-`."""
+    if not spec:
+        return whole
+    *dims, extents = spec.split()
+    require(
+        tuple(map(int, dims)) == whole.shape,
+        f"the checkpoint has '{name}' with the shape {list(whole.shape)}",
+    )
+    spans = (
+        map(int, x.split(b",")) if x != b"-" else (0, size)
+        for x, size in zip(extents.split(b":"), whole.shape, strict=True)
+    )
+    return whole[tuple(slice(start, start + length) for start, length in spans)]
 
 
 _REF = "its output is a ref variable"

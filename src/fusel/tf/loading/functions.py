@@ -4,10 +4,11 @@ A function is decoded when it is first asked for, so one that is never run may h
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from fusel.errors import FuselError, VerifyError
-from fusel.tf.catalog import is_stateful, output_names
+from fusel.tf.catalog import STATELESS, is_known, is_stateful, output_names
 from fusel.tf.formats.attributes import decode_attributes
 from fusel.tf.formats.schema import Message
 from fusel.tf.graph import Function, Node, Tensor, argument_node, result_node
@@ -77,7 +78,7 @@ class StoredLibrary(Mapping[str, Function]):
 
     def _decode(self, message: Message) -> Function:
         signature = message.signature
-        ops = {node.name: node.op for node in message.node_def}
+        stored = {node.name: node for node in message.node_def}
 
         def tensor(text: str) -> Tensor:
             match text.split(":"):
@@ -86,13 +87,18 @@ class StoredLibrary(Mapping[str, Function]):
                 case [name, index] if index.isdecimal():
                     return Tensor(name, int(index))
                 case [name, output, index] if index.isdecimal():
-                    return Tensor(name, self._first_port(ops.get(name, ""), output) + int(index))
+                    return Tensor(name, self._first_port(stored.get(name), output) + int(index))
                 case [name, output]:
-                    return Tensor(name, self._first_port(ops.get(name, ""), output))
+                    return Tensor(name, self._first_port(stored.get(name), output))
             raise VerifyError(f"'{text}' does not name a tensor")
 
         parameters = [argument_node(each.name, index) for index, each in enumerate(signature.input_arg)]
         nodes = decode_nodes(message.node_def, self._defaults, tensor, parameters)
+        if not signature.is_stateful:
+            nodes = {
+                name: node if is_known(node.op) else replace(node, attrs={**node.attrs, STATELESS: True})
+                for name, node in nodes.items()
+            }
         results = [
             result_node(index, tensor(message.ret.get(output.name, "")))
             for index, output in enumerate(signature.output_arg)
@@ -105,8 +111,13 @@ class StoredLibrary(Mapping[str, Function]):
         ordered = needed_nodes(nodes, [*parameters, *effects, *results])
         return Function(signature.name, ordered, parameters, results, decode_attributes(message.attr))
 
-    def _first_port(self, op: str, output: str) -> int:
-        names = self._outputs.get(op) or output_names(op) or (output,)
-        if output not in names:
-            raise VerifyError(f"{op} has no output '{output}', only {', '.join(names)}")
-        return names.index(output)
+    def _first_port(self, node: Message | None, output: str) -> int:
+        if node is None:
+            return 0
+        port, names = 0, self._outputs.get(node.op) or output_names(node.op) or (output,)
+        for name, _, counter in (each.partition("*") for each in names):
+            if name == output:
+                return port
+            count = decode_attributes(node.attr).get(counter, 0) if counter else 1
+            port += count if isinstance(count, int) else len(count)
+        raise VerifyError(f"{node.op} has no output '{output}', only {', '.join(names)}")

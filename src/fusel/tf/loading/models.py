@@ -1,25 +1,32 @@
 """Loads a GraphDef or a SavedModel, and writes a GraphDef with its clusters marked."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from fusel.compiler.store.files import writing
 from fusel.errors import ArgumentError, FuselError, ParseError, UnsupportedError
 from fusel.hlo import limits
+from fusel.tf.catalog import STATELESS, is_known
 from fusel.tf.clustering.marks import MARKS
 from fusel.tf.formats.attributes import decode_attributes
 from fusel.tf.formats.checkpoint import read_checkpoint
-from fusel.tf.formats.schema import Message, new_message
-from fusel.tf.graph import Node, parse_tensor
+from fusel.tf.formats.schema import SPEC_CLASSES, Message, new_message
+from fusel.tf.graph import Node, Tensor, parse_tensor
 from fusel.tf.loading.functions import StoredLibrary, decode_nodes
 from fusel.tf.model import Graph, Signature
+from fusel.tf.ordering import needed_nodes
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _KERAS_MAGIC = (b"PK\x03\x04", b"\x89HDF\r\n\x1a\n")
-_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+(?:node|library|versions?)\s*[:{<]")
+_TEXT_START = re.compile(
+    r"(?:\s|#[^\r\n]*+)*+(?:node|library|versions?|debug_info|meta_graphs|saved_model_schema_version)\s*[:{<]"
+)
+_SNIFFED_BYTES = 2**20
+_LAST_WITHOUT_SCALARS = 21  # Up to this version of GraphDef, a placeholder's empty shape means any.
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
@@ -33,20 +40,42 @@ def load(path: str | os.PathLike[str]) -> Graph:
     try:
         defaults = {
             op.name: decode_attributes({attr.name: attr.default_value for attr in op.attr})
+            | ({} if op.is_stateful or is_known(op.name) else {STATELESS: True})
             for op in meta.meta_info_def.stripped_op_list.op
         }
         nodes = decode_nodes(meta.graph_def.node, defaults, parse_tensor)
     except FuselError as error:
         raise type(error)(f"{file}: {error}") from None
+    if meta.graph_def.versions.producer <= _LAST_WITHOUT_SCALARS:
+        for name, node in nodes.items():
+            if node.op == "Placeholder" and node.attrs.get("shape") == ():
+                nodes[name] = replace(node, attrs={**node.attrs, "shape": None})
     graph = Graph(nodes, StoredLibrary(meta.graph_def.library, defaults), str(file))
     for name, signature in sorted(meta.signature_def.items()):
         if not name.startswith("__"):
             ports = (signature.inputs, signature.outputs)
             graph.signatures[name] = Signature(
-                *({key: each[key].name for key in sorted(each)} for each in ports)
+                *(dict(part for key in sorted(each) for part in _parts(key, each[key])) for each in ports)
             )
     _add_initializers(graph, meta, file.parent)
     return graph
+
+
+def _parts(key: str, tensor: Message) -> Iterator[tuple[str, str]]:
+    """The dense tensors behind an input or output of a signature, each with its own key."""
+    match tensor.WhichOneof("value"):
+        case "coo_sparse":
+            for part in ("indices", "values", "dense_shape"):
+                yield f"{key}/{part}", getattr(tensor.coo_sparse, f"{part}_tensor_name")
+        case "composite_tensor":
+            components = tensor.composite_tensor.components
+            names = [str(number) for number in range(len(components))]
+            if tensor.composite_tensor.type_spec.type_spec_class == SPEC_CLASSES.index("RAGGED_TENSOR_SPEC"):
+                names = ["values", *(f"row_splits_{name}" for name in names[:-1])]
+            for name, component in zip(names, components, strict=True):
+                yield from _parts(f"{key}/{name}", component)
+        case _:
+            yield key, tensor.name
 
 
 def _model_file(path: Path) -> Path:
@@ -65,7 +94,7 @@ def _read_meta_graph(file: Path) -> Message:
         content = file.read_bytes()
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
-    if file.suffix in _KERAS_SUFFIXES or content.startswith(_KERAS_MAGIC):
+    if content.startswith(_KERAS_MAGIC):
         raise UnsupportedError(
             f"{file} is a Keras archive, which holds layers and no graph. Export a SavedModel from it: "
             f"keras.models.load_model({file.name!r}).export('folder')"
@@ -91,15 +120,19 @@ def _parse(file: Path, content: bytes, message: Message, kind: str) -> None:
     from google.protobuf import text_format
     from google.protobuf.message import DecodeError
 
+    encoding = json.detect_encoding(content)
     try:
-        if file.suffix == ".pbtxt" or _TEXT_START.match(content):
-            text_format.Parse(content.decode("utf-8-sig"), message, allow_unknown_field=True)
-        else:
-            message.ParseFromString(content)
-    except DecodeError:
-        raise ParseError(
-            f"{file} is truncated, damaged or not a {kind}; copy or save the model again"
-        ) from None
+        if not _TEXT_START.match(content[:_SNIFFED_BYTES].decode(encoding, "replace")):
+            try:
+                message.ParseFromString(content)
+                return
+            except DecodeError:
+                if file.suffix != ".pbtxt":  # Else the parser of text has more to say.
+                    raise ParseError(
+                        f"{file} is truncated, damaged or not a {kind}; copy or save the model again"
+                    ) from None
+        text = re.sub(r"\r\n?", "\n", content.decode(encoding, "replace"))
+        text_format.Parse(text, message, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise ParseError(f"{file} is not a {kind} in text form: {str(error)[:300]}") from None
 
@@ -111,15 +144,38 @@ def _add_initializers(graph: Graph, meta: Message, folder: Path) -> None:
     }
     prefix = folder.absolute() / "variables" / "variables"
     has_variables = any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in graph.nodes.values())
-    if meta.saver_def.restore_op_name and has_variables:
+    # A mutable table is saved as a variable is.
+    if meta.saver_def.restore_op_name and (has_variables or prefix.with_suffix(".index").exists()):
         graph.checkpoints[os.fsencode(prefix)] = read_checkpoint(str(prefix))
         feeds = assets | {meta.saver_def.filename_tensor_name: os.fsencode(prefix)}
         graph.initializers.append((meta.saver_def.restore_op_name, feeds))
+        _restore_originals(graph, parse_tensor(meta.saver_def.restore_op_name).node)
     if _INIT_SIGNATURE in meta.signature_def:
         names = [output.name for output in meta.signature_def[_INIT_SIGNATURE].outputs.values()]
     else:
         names = [name for key in _INIT_COLLECTIONS for name in meta.collection_def[key].node_list.value]
     graph.initializers += [(parse_tensor(name).node, assets) for name in names if name]
+
+
+def _restore_originals(graph: Graph, restore: str) -> None:
+    """Where `tf.saved_model.save` met a variable of Keras 3, it restores a copy that the model never reads.
+
+    The copy's initialiser names the original, which is then given the copy's value.
+    """
+    nodes, writes = graph.nodes, []
+    restored = needed_nodes(nodes, [nodes[restore]]) if restore in nodes else {}
+    for node in list(nodes.values()):
+        if node.op == "AssignVariableOp" and len(node.inputs) == 2 and node.inputs[0].node in restored:
+            copy, source = node.inputs[0], nodes[node.inputs[1].node]
+            if source.op == "ReadVariableOp" and source.inputs and source.inputs[0].node not in restored:
+                # No name in a file holds a colon, so these are free.
+                read = Node(f"{node.name}:read", source.op, (copy,))
+                write = Node(f"{node.name}:restore", node.op, (source.inputs[0], Tensor(read.name)))
+                nodes.update({read.name: read, write.name: write})
+                writes.append(write.name)
+    if writes:
+        nodes[f"{restore}:originals"] = Node(f"{restore}:originals", "NoOp", control_inputs=tuple(writes))
+        graph.initializers.append((f"{restore}:originals", {}))
 
 
 def write_marked(graph: Graph, marked: Iterable[Node], path: str) -> None:

@@ -125,6 +125,10 @@ LOWERINGS = {
     "BatchMatMulV2": Lowering(_batch_product, defaults=_NOT_ADJOINT),
     "BatchMatMulV3": Lowering(_mixed_batch_product, defaults=_NOT_ADJOINT),
     "Cross": Lowering(_cross),
-    "Einsum": Lowering(_einsum),
+    **dict.fromkeys(("Einsum", "XlaEinsum"), Lowering(_einsum)),
+    "SparseMatMul": Lowering(
+        lambda s, x, y: _matrix_product(s, x.to(DType.F32), y.to(DType.F32)),
+        defaults={"transpose_a": False, "transpose_b": False},
+    ),
     "MatMul": Lowering(_matrix_product, defaults={"transpose_a": False, "transpose_b": False}),
 }

@@ -15,11 +15,10 @@ from typing import Any
 
 from fusel.errors import FuselError, VerifyError
 from fusel.hlo import limits
-from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.operand import Operand
 from fusel.hlo.module import Instruction
 from fusel.tf.graph import Node
-from fusel.tf.lowerings.site import Known, Site
+from fusel.tf.lowerings.site import Check, Site, Tracer
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +43,8 @@ class Lowering:
     # A stateful random op. It takes the state of the node's generator as one more input and gives the next
     # state as one more result; `randomness.initial_state` makes the first.
     draws: bool = False
+    # The input whose last element decides a shape, as the last of sorted segment ids does.
+    counted_by: int | None = None
 
     def constant_inputs(self, node: Node, input_count: int) -> tuple[int, ...]:
         """Which of the node's data inputs have to be known at compile time."""
@@ -62,14 +63,13 @@ class Lowering:
         return count if isinstance(count, int) else len(count)
 
     def lower(
-        self, builder: Builder, node: Node, inputs: Sequence[Instruction], known: Known | None = None
-    ) -> list[Instruction]:
+        self, tracer: Tracer, node: Node, inputs: Sequence[Instruction]
+    ) -> tuple[list[Instruction], list[Check]]:
         """Emit the node: its outputs, then the written variables' new values, then the generator's state.
 
-        `known` remembers evaluated constants; share one among the nodes of a computation. Every error names
-        the node, and it is a `NotConstantError` if one of `constant_inputs` depends on a parameter.
+        Every error names the node. It is a `NotConstantError` if a value that decides a shape is not known.
         """
-        site = Site(builder, {**self.defaults, **node.attrs}, {} if known is None else known)
+        site = Site(tracer, {**self.defaults, **node.attrs})
         try:
             least, is_variadic = self._arity
             if len(inputs) < least or (len(inputs) > least and not is_variadic):
@@ -80,7 +80,7 @@ class Lowering:
                 limits.check_dims(instruction.array.dims)
         except FuselError as error:
             raise type(error)(f"node '{node.name}' ({node.op}): {error}") from None
-        return instructions
+        return instructions, site.checks
 
     @cached_property
     def _arity(self) -> tuple[int, bool]:

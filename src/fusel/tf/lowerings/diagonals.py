@@ -102,6 +102,8 @@ def _diagonal_of_tensor(s: Site, x: Operand) -> Operand:
 def _band_part(s: Site, x: Operand, lower: Operand, upper: Operand) -> Operand:
     """A negative count keeps the whole triangle."""
     rows, columns = x.of_rank(2, math.inf).dims[-2:]
+    for count, size in (lower, rows), (upper, columns):
+        s.refuse(count.to(DType.S64) > size, "the matrix does not have {} diagonals on one side", count)
     offsets = s.arange(columns, lower.dtype) - s.arange(rows, lower.dtype).insert_axis(1)
     return where(
         ((lower.of_rank(0) < 0) | (-offsets <= lower)) & ((upper.of_rank(0) < 0) | (offsets <= upper)), x, 0

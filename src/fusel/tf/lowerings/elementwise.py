@@ -1,7 +1,4 @@
-"""Elementwise arithmetic with NumPy's broadcasting, activations, and their gradients.
-
-Where TensorFlow's CPU kernels fail on a value, as for an integer divided by zero, these give what XLA gives.
-"""
+"""Elementwise arithmetic with NumPy's broadcasting, activations, and their gradients."""
 
 import operator
 from collections.abc import Callable
@@ -12,7 +9,8 @@ import ml_dtypes
 from fusel.hlo import ops
 from fusel.hlo.build import special
 from fusel.hlo.build.formula import where
-from fusel.hlo.build.operand import Operand, require
+from fusel.hlo.build.incomplete import incomplete_beta, incomplete_gamma
+from fusel.hlo.build.operand import Combine, Operand, require
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INEXACT
 from fusel.hlo.ops.definition import OpDef
@@ -42,6 +40,32 @@ def _opcode(op: OpDef) -> Lowering:
 
 def _binary(function: Callable[[Operand, Operand], Operand]) -> Lowering:
     return Lowering(lambda s, x, y: function(x, y))
+
+
+def larger(first: Operand, second: Operand) -> Operand:
+    """As in C++, where TensorFlow's kernels use that: the first, unless the second is larger."""
+    return where(first < second, second, first)
+
+
+def smaller(first: Operand, second: Operand) -> Operand:
+    return where(second < first, second, first)
+
+
+def _division(function: Combine) -> Lowering:
+    def build(s: Site, x: Operand, y: Operand) -> Operand:
+        result = function(x, y)
+        if y.dtype.is_integer and result.size:
+            s.refuse(y.equals(0), "an integer is divided by 0")
+        return result
+
+    return Lowering(build)
+
+
+def _power(s: Site, x: Operand, y: Operand) -> Operand:
+    result = x**y
+    if y.dtype.is_signed and result.size:
+        s.refuse(y < 0, "an integer cannot be raised to the negative power {}", y)
+    return result
 
 
 def _round(s: Site, x: Operand) -> Operand:
@@ -122,8 +146,13 @@ def _leaky(s: Site, x: Operand, features: Operand) -> Operand:
     return where(features.of_dims(x.dims) > 0, x, x * s.attr("alpha", float))
 
 
+def _masked(gradient: Operand, result: Operand) -> Operand:
+    """Where no gradient comes in none goes out, even at a pole."""
+    return where(gradient.equals(0), 0, result)
+
+
 def _reciprocal_gradient(s: Site, y: Operand, gradient: Operand) -> Operand:
-    return -gradient * (y * y).conjugate()
+    return _masked(gradient, -gradient * (y * y).conjugate())
 
 
 def _approximately_equal(s: Site, x: Operand, y: Operand) -> Operand:
@@ -132,7 +161,7 @@ def _approximately_equal(s: Site, x: Operand, y: Operand) -> Operand:
 
 def _clip(s: Site, x: Operand, low: Operand, high: Operand) -> Operand:
     require(all(y.dims in ((), x.dims) for y in (low, high)), f"the bounds must be scalars or shaped as {x}")
-    return x.clip(low, high)
+    return larger(smaller(x, high), low)
 
 
 _OPCODES = {
@@ -153,7 +182,6 @@ _OPCODES = {
     "ComplexAbs": ops.ABS,
     "Cos": ops.COSINE,
     "Cosh": ops.COSH,
-    "Div": ops.DIVIDE,
     "Erf": ops.ERF,
     "Exp": ops.EXPONENTIAL,
     "Expm1": ops.EXPONENTIAL_MINUS_ONE,
@@ -168,12 +196,9 @@ _OPCODES = {
     "LogicalOr": ops.OR,
     "Maximum": ops.MAXIMUM,
     "Minimum": ops.MINIMUM,
-    "Mod": ops.REMAINDER,
     "Mul": ops.MULTIPLY,
     "Neg": ops.NEGATE,
-    "Pow": ops.POWER,
     "Real": ops.REAL,
-    "RealDiv": ops.DIVIDE,
     "Rsqrt": ops.RSQRT,
     "Sigmoid": ops.LOGISTIC,
     "Sign": ops.SIGN,
@@ -183,7 +208,6 @@ _OPCODES = {
     "Sub": ops.SUBTRACT,
     "Tan": ops.TAN,
     "Tanh": ops.TANH,
-    "TruncateMod": ops.REMAINDER,
 }
 
 _ARITHMETIC = {
@@ -193,9 +217,12 @@ _ARITHMETIC = {
     "Cast": Lowering(_cast, defaults={"Truncate": False}),
     "ClipByValue": Lowering(_clip),
     "Conj": Lowering(lambda s, z: z.conjugate()),
+    **dict.fromkeys(("Div", "RealDiv"), _division(operator.truediv)),
+    **dict.fromkeys(("Mod", "TruncateMod"), _division(operator.mod)),
+    "Pow": Lowering(_power),
     "DivNoNan": _binary(lambda x, y: where(y.equals(0), 0, x / y)),
-    "FloorDiv": _binary(_floor_divide),
-    "FloorMod": _binary(floor_modulo),
+    "FloorDiv": _division(_floor_divide),
+    "FloorMod": _division(floor_modulo),
     "Inv": Lowering(lambda s, x: 1 / x),
     "LeftShift": _binary(lambda x, y: x << _shift_count(y)),
     "MulNoNan": _binary(lambda x, y: where(y.equals(0), 0, x * y)),
@@ -206,7 +233,7 @@ _ARITHMETIC = {
     "Round": Lowering(_round),
     "Square": Lowering(lambda s, x: x * x),
     "SquaredDifference": _binary(_squared_difference),
-    "TruncateDiv": _binary(_truncate_divide),
+    "TruncateDiv": _division(_truncate_divide),
     "Xdivy": _binary(lambda x, y: where(x.equals(0), 0, x / y)),
     "Xlog1py": _formula(lambda s, x, y: where(x.equals(0), 0, x * y.log1p())),
     "Xlogy": _formula(lambda s, x, y: where(x.equals(0), 0, x * y.log())),
@@ -227,8 +254,15 @@ _COMPARISONS = {
 }
 
 _SPECIAL_FUNCTIONS = {
+    "BesselI0": _formula(lambda s, x: special.bessel_i0e(x.of_types(FLOATS)) * abs(x).exp()),
+    "BesselI0e": _formula(lambda s, x: special.bessel_i0e(x.of_types(FLOATS))),
+    "BesselI1": _formula(lambda s, x: special.bessel_i1e(x.of_types(FLOATS)) * abs(x).exp()),
+    "Betainc": _formula(lambda s, a, b, x: incomplete_beta(a.of_types(FLOATS), b, x)),
+    "Igamma": _formula(lambda s, a, x: incomplete_gamma(a.of_types(FLOATS), x, is_upper=False)),
+    "Igammac": _formula(lambda s, a, x: incomplete_gamma(a.of_types(FLOATS), x, is_upper=True)),
+    "Ndtri": _formula(lambda s, p: special.normal_quantile(p.of_types(FLOATS))),
     "BesselI1e": _formula(lambda s, x: special.bessel_i1e(x.of_types(FLOATS))),
-    "Digamma": _formula(lambda s, x: special.digamma(x.of_types(FLOATS))),
+    "Digamma": _formula(lambda s, x: special.digamma(x.of_types(FLOATS) + 0)),
     "Erfc": _formula(lambda s, x: special.erfc(x.of_types(FLOATS))),
     "Erfinv": _formula(lambda s, x: special.erf_inv(x.of_types(FLOATS))),
     "Lgamma": _formula(lambda s, x: special.lgamma(x.of_types(FLOATS))),
@@ -257,12 +291,12 @@ _GRADIENTS = {
     "ReciprocalGrad": _formula(_reciprocal_gradient),
     "Relu6Grad": _binary(lambda g, x: where((x > 0) & (x < 6), g, 0)),
     "ReluGrad": _binary(lambda g, x: where(x > 0, g, 0)),
-    "RsqrtGrad": _formula(lambda s, y, g: -0.5 * g * (y * y * y).conjugate()),
-    "SeluGrad": _formula(lambda s, g, y: g * where(y < 0, y + _SELU_SCALE_ALPHA, _SELU_SCALE)),
+    "RsqrtGrad": _formula(lambda s, y, g: _masked(g, -0.5 * g * (y * y * y).conjugate())),
+    "SeluGrad": _formula(lambda s, g, y: g * where(y >= 0, _SELU_SCALE, y + _SELU_SCALE_ALPHA)),
     "SigmoidGrad": _formula(lambda s, y, g: g * y * (1 - y)),
     "SoftplusGrad": _formula(lambda s, g, x: g * x.apply(ops.LOGISTIC)),
     "SoftsignGrad": _formula(lambda s, g, x: g / ((abs(x) + 1) * (abs(x) + 1))),
-    "SqrtGrad": _formula(lambda s, y, g: g * 0.5 / y.conjugate()),
+    "SqrtGrad": _formula(lambda s, y, g: _masked(g, g * 0.5 / y.conjugate())),
     "TanhGrad": _formula(lambda s, y, g: g * (1 - y * y)),
 }
 

@@ -9,6 +9,7 @@ from fusel.hlo.build.indexing import gather_nd
 from fusel.hlo.build.operand import Operand, broadcast_dims, require, stack
 from fusel.hlo.dtype import DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
+from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
 from fusel.tf.lowerings.elementwise import floor_modulo, rounded_once
 from fusel.tf.lowerings.site import Site
@@ -35,6 +36,11 @@ def _sample(
     return pixel(y.apply(ops.ROUND_NEAREST_AFZ), x.apply(ops.ROUND_NEAREST_AFZ))
 
 
+def _new_sides(s: Site, size: Operand) -> Dims:
+    require(all(sides := s.sizes(size, 2)), "the new image must not be empty")
+    return sides
+
+
 def _folded(place: Operand, length: int, mode: str) -> Operand:
     """Where a place outside the image is read from."""
     if mode == "CONSTANT":
@@ -59,7 +65,7 @@ def _projective_transform(
         transforms.dims in ((1, 8), (count, 8)), f"the transforms {transforms} must be 1 or {count} rows of 8"
     )
     a, b, c, d, e, f, g, h = (z.reshape((z.size, 1, 1)) for z in transforms.unstack(1))
-    rows, columns = (s.arange(n, DType.F32) for n in s.sizes(size, 2))
+    rows, columns = (s.arange(n, DType.F32) for n in _new_sides(s, size))
     rows, fill = rows.insert_axis(1), fill.of_rank(0).to(images.dtype)
     depth = g * columns + h * rows + 1
     mode = s.choice("fill_mode", "CONSTANT", "NEAREST", "REFLECT", "WRAP")
@@ -73,7 +79,9 @@ def _projective_transform(
 def _crop_and_resize(s: Site, images: Operand, boxes: Operand, numbers: Operand, size: Operand) -> Operand:
     """A box is (top, left, bottom, right), in fractions of the image."""
     _, height, width, _ = images.of_types(FLOATS | INTEGERS).of_rank(4).dims
-    count, sizes = numbers.of_rank(1).size, s.sizes(size, 2)
+    count, sizes = numbers.of_rank(1).size, _new_sides(s, size)
+    s.in_range(numbers, images.dims[0], "image number")
+    s.refuse(~boxes.of_types(FLOATS).is_finite(), "a box has a corner that is not finite")
     top, left, bottom, right = (z.insert_axis(1) for z in boxes.of_dims((count, 4)).unstack(1))
 
     def places(first: Operand, last: Operand, old: int, new: int) -> Operand:

@@ -1,6 +1,5 @@
 """Factorisations, solves and Fourier transforms.
 
-A matrix that is singular or not positive gives infinities or NaN, as in XLA, and not an error.
 Eigenvectors and singular vectors come from LAPACK, so their signs may differ from TensorFlow's.
 """
 
@@ -61,18 +60,29 @@ def _factor(s: Site, x: Operand) -> tuple[Operand, Operand]:
     return factors, pivots - 1
 
 
+def _diagonal(x: Operand) -> Operand:
+    rows = x.beside(x.b.iota(Shape(DType.S32, x.dims[:-1]), x.rank - 2))
+    return gather(x, rows, rows.rank, rows.rank)
+
+
+def _factor_regular(s: Site, x: Operand) -> tuple[Operand, Operand]:
+    factors, pivots = _factor(s, x)
+    s.refuse(_diagonal(factors).equals(0), "a matrix is not invertible")
+    return factors, pivots
+
+
 def _permutation(s: Site, pivots: Operand) -> Operand:
     return _custom_call(s, PIVOT_TARGETS[0], [pivots], [pivots.shape])[0]
 
 
 def _lu(s: Site, x: Operand) -> list[Operand]:
-    factors, pivots = _factor(s, x)
+    factors, pivots = _factor_regular(s, x)
     return [factors, _permutation(s, pivots).to(s.attr("output_idx_type", DType))]
 
 
 def _solve(s: Site, a: Operand, b: Operand) -> Operand:
     wide = _square(a).widened()
-    factors, pivots = _factor(s, _adjoint(wide) if s.flag("adjoint") else wide)
+    factors, pivots = _factor_regular(s, _adjoint(wide) if s.flag("adjoint") else wide)
     x = gather(
         b.of_dims(a.dims[:-1] + b.dims[-1:]).widened(), _permutation(s, pivots), a.rank - 2, a.rank - 2
     )
@@ -89,9 +99,8 @@ def _invert(s: Site, x: Operand) -> Operand:
 def _determinant_factors(s: Site, x: Operand) -> Operand:
     """The diagonal of U, negated where rows were exchanged."""
     factors, pivots = _factor(s, x)
-    rows = pivots.positions(pivots.rank - 1)
-    diagonal = gather(factors, rows, rows.rank, rows.rank)
-    return where(pivots.equals(rows), diagonal, -diagonal)
+    diagonal = _diagonal(factors)
+    return where(pivots.equals(pivots.positions(pivots.rank - 1)), diagonal, -diagonal)
 
 
 def _log_determinant(s: Site, x: Operand) -> list[Operand]:
@@ -118,6 +127,7 @@ def _eigenvalues(s: Site, x: Operand) -> list[Operand]:
         s.flag("compute_v"),
     )
     vectors, values, status = _lapack(s, "syevd", [x], results, mode="V" if has_vectors else "N", uplo="L")
+    s.refuse(x.is_nan() & (x.positions(x.rank - 2) >= x.positions(x.rank - 1)), "a matrix holds NaN")
     values = where(status.equals(0).insert_axis(status.rank), values, math.nan)
     return [values.to(x.dtype), vectors if has_vectors else x.like(0)]
 
@@ -140,7 +150,9 @@ def _singular_values(s: Site, x: Operand) -> list[Operand]:
 
 
 def _cholesky(s: Site, x: Operand) -> Operand:
-    return s.operation(ops.CHOLESKY, x.widened(), attrs=at.Cholesky(lower=True)).to(x.dtype)
+    """A matrix that is not positive gives NaN in the lower triangle."""
+    factor = s.operation(ops.CHOLESKY, x.widened(), attrs=at.Cholesky(lower=True)).to(x.dtype)
+    return where(x.positions(x.rank - 2) >= x.positions(x.rank - 1), factor, 0)
 
 
 def _triangular_solve(s: Site, a: Operand, b: Operand) -> Operand:
@@ -149,6 +161,32 @@ def _triangular_solve(s: Site, a: Operand, b: Operand) -> Operand:
     attrs = at.TriangularSolve(left_side=True, lower=s.flag("lower"), transpose_a=transposition)
     operands = (x.widened().broadcast(batch + x.dims[-2:]) for x in (a, b))
     return s.operation(ops.TRIANGULAR_SOLVE, *operands, attrs=attrs).to(b.dtype)
+
+
+def _tridiagonal_product(s: Site, above: Operand, middle: Operand, below: Operand, x: Operand) -> Operand:
+    """The last element above the diagonal and the first below it are not read."""
+    axis, count = x.of_rank(2, math.inf).rank - 2, x.dims[-2]
+    above, middle, below = (
+        y.of_dims((*x.dims[:-2], 1, count)).reshape((*x.dims[:-1], 1)) for y in (above, middle, below)
+    )
+    if count < 2:
+        return middle * x
+    upper = above.slice_axis(axis, 0, count - 1) * x.slice_axis(axis, 1, count)
+    lower = below.slice_axis(axis, 1, count) * x.slice_axis(axis, 0, count - 1)
+    return middle * x + upper.pad_axis(axis, 0, 1) + lower.pad_axis(axis, 1, 0)
+
+
+def _tridiagonal_solve(s: Site, diagonals: Operand, b: Operand) -> Operand:
+    """A singular system gives NaN."""
+    dims = (*b.of_rank(2, math.inf).dims[:-2], 3, b.dims[-2])
+    above, middle, below = diagonals.of_dims(dims).unstack(b.rank - 2)
+    operands = [below, middle, above, b]
+    *_, x, status = _lapack(s, "gtsv", operands, [*(y.shape for y in operands), _statuses(b)])
+    return where(status.equals(0).spread(x.dims, range(status.rank)), x, math.nan)
+
+
+def _hermitian_eigenvalues(s: Site, x: Operand) -> list[Operand]:
+    return _eigenvalues(s, x if s.flag("lower") else _adjoint(_square(x)))
 
 
 def _transforms(rank: int, suffix: str) -> dict[str, Lowering]:
@@ -164,7 +202,9 @@ def _transforms(rank: int, suffix: str) -> dict[str, Lowering]:
             read = (
                 lengths if kind is at.FftType.RFFT else (*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1)
             )
-            x = x.of_rank(rank, math.inf).slice([0] * x.rank, x.dims[:-rank] + read)
+            if not x.of_rank(rank, math.inf).size:
+                x = s.zeros(x.dtype, x.dims[:-rank] + read)
+            x = x.slice([0] * x.rank, x.dims[:-rank] + read)
             return s.operation(ops.FFT, x, attrs=at.Fft(kind, lengths))
 
         return Lowering(build, (1,))
@@ -185,6 +225,10 @@ LOWERINGS = {
     "Qr": Lowering(_qr, (), {"full_matrices": False}, ("q", "r")),
     "SelfAdjointEigV2": Lowering(_eigenvalues, (), {"compute_v": True}, ("e", "v")),
     "Svd": Lowering(_singular_values, (), {"compute_uv": True, "full_matrices": False}, ("s", "u", "v")),
+    "TridiagonalMatMul": Lowering(_tridiagonal_product),
+    "TridiagonalSolve": Lowering(_tridiagonal_solve),
+    "XlaSelfAdjointEig": Lowering(_hermitian_eigenvalues, (), {"compute_v": True}, ("w", "v")),
+    "XlaSvd": Lowering(_singular_values, (), {"compute_uv": True, "full_matrices": True}, ("s", "u", "v")),
     "MatrixTriangularSolve": Lowering(_triangular_solve, defaults={"adjoint": False, "lower": True}),
     **_transforms(1, ""),
     **_transforms(2, "2D"),

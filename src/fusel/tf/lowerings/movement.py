@@ -4,10 +4,15 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from fusel.hlo import attributes as at
+from fusel.hlo import ops
+from fusel.hlo.build.indexing import gather, starts_at
 from fusel.hlo.build.operand import Operand, concatenate, require, stack
-from fusel.hlo.ops.checks import PRED
+from fusel.hlo.dtype import DType
+from fusel.hlo.ops.checks import INTEGERS, PRED
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.definition import Lowering
+from fusel.tf.lowerings.elementwise import floor_modulo
 from fusel.tf.lowerings.site import Site, axis_of
 
 
@@ -97,11 +102,40 @@ def _mirror_pad_gradient(s: Site, x: Operand, paddings: Operand) -> Operand:
 
 
 def _roll(s: Site, x: Operand, shifts: Operand, axes: Operand) -> Operand:
-    for shift, along in zip(s.integers(shifts), s.integers(axes, shifts.size), strict=True):
+    """Two copies side by side hold every rotation."""
+    amounts = shifts.of_rank(0, 1).of_types(INTEGERS).reshape([shifts.size]).to(DType.S64).unstack(0)
+    for shift, along in zip(amounts, s.integers(axes, shifts.size), strict=True):
         axis = axis_of(along, x.rank)
-        moved = shift % max(x.dims[axis], 1)
-        x = concatenate(_pieces(x, axis, [x.dims[axis] - moved, moved])[::-1], axis)
+        start = floor_modulo(-shift, shift.like(max(x.dims[axis], 1)))
+        if (known := s.value_if_known(start)) is not None:
+            x = concatenate(_pieces(x, axis, [known.item(), x.dims[axis] - known.item()])[::-1], axis)
+        else:
+            starts = map(x.beside, starts_at(s, x.rank, {axis: start.instruction}))
+            x = s.operation(
+                ops.DYNAMIC_SLICE, concatenate([x, x], axis), *starts, attrs=at.DynamicSlice(x.dims)
+            )
     return x
+
+
+def _formats(s: Site) -> tuple[str, str]:
+    source, target = (s.attr(name, bytes).decode(errors="replace") for name in ("src_format", "dst_format"))
+    require(len(source) in (4, 5) and sorted(source) == sorted(target), f"{target} is no order of {source}")
+    return source, target
+
+
+def _map_axes(s: Site, axes: Operand) -> Operand:
+    source, target = _formats(s)
+    places = s.array(list(map(target.index, source)), axes.of_types(INTEGERS).dtype)
+    return gather(places, floor_modulo(axes, axes.like(len(source))), 0)
+
+
+def _permute_by_format(s: Site, x: Operand) -> Operand:
+    """It has a row for each axis, or for each spatial one."""
+    source, target = _formats(s)
+    if x.of_rank(1, 2).dims[0] == len(source) - 2:
+        source, target = (text.replace("N", "").replace("C", "") for text in (source, target))
+    require(x.dims[0] == len(source), f"{x} does not have a row for each axis of {source}")
+    return gather(x, s.array(list(map(source.index, target)), DType.S32), 0)
 
 
 def _space_to_batch(s: Site, x: Operand, blocks: Dims, paddings: Operand) -> Operand:
@@ -150,6 +184,7 @@ def _exchange_depth(s: Site, x: Operand, to_depth: bool) -> Operand:
     return x.reshape((batch, *joined)).move_axis(3, channel_axis)
 
 
+_FORMATS = {"src_format": b"NHWC", "dst_format": b"NCHW"}
 _NHWC = {"data_format": b"NHWC"}
 
 LOWERINGS = {
@@ -160,6 +195,8 @@ LOWERINGS = {
     "Concat": Lowering(lambda s, axis, first, *others: _concatenate(s, (first, *others), axis), (0,)),
     "ConcatV2": Lowering(lambda s, x, y, *rest: _concatenate(s, (x, y, *rest)[:-1], (y, *rest)[-1]), (-1,)),
     "ConjugateTranspose": Lowering(lambda s, x, permutation: _transpose(s, x, permutation).conjugate(), (1,)),
+    "DataFormatDimMap": Lowering(_map_axes, defaults=_FORMATS),
+    "DataFormatVecPermute": Lowering(_permute_by_format, defaults=_FORMATS),
     "DepthToSpace": Lowering(lambda s, x: _exchange_depth(s, x, to_depth=False), defaults=_NHWC),
     "MirrorPad": Lowering(_mirror_pad, (1,)),
     "MirrorPadGrad": Lowering(_mirror_pad_gradient, (1,)),
@@ -173,7 +210,7 @@ LOWERINGS = {
     "ReverseV2": Lowering(
         lambda s, x, axes: x.reverse(axis_of(axis, x.rank) for axis in s.integers(axes)), (1,)
     ),
-    "Roll": Lowering(_roll, (1, 2)),
+    "Roll": Lowering(_roll, (2,)),
     "SpaceToBatch": Lowering(lambda s, x, paddings: _space_to_batch(s, x, _square_block(s), paddings), (1,)),
     "SpaceToBatchND": Lowering(
         lambda s, x, blocks, paddings: _space_to_batch(s, x, s.sizes(blocks), paddings), (1, 2)

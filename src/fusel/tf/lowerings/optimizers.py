@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.control import repeat
-from fusel.hlo.build.formula import where
 from fusel.hlo.build.indexing import read_at, write_at
 from fusel.hlo.build.operand import Operand as X
 from fusel.hlo.build.operand import require
 from fusel.hlo.module import Instruction
 from fusel.hlo.ops.checks import INEXACT, INTEGERS
 from fusel.tf.lowerings.definition import Lowering
+from fusel.tf.lowerings.elementwise import larger
 from fusel.tf.lowerings.site import Site
 
 Rule = Callable[..., list[X]]
@@ -89,14 +89,14 @@ def _amsgrad(
     s: Site, var: X, m: X, v: X, peak: X, power1: X, power2: X, lr: X, beta1: X, beta2: X, epsilon: X, grad: X
 ) -> list[X]:
     m, v = _averaged(m, grad, beta1), _averaged(v, grad * grad, beta2)
-    peak = peak.maximum(v)
+    peak = larger(peak, v)
     return [var - m * (lr * (1 - power2).sqrt() / (1 - power1)) / (peak.sqrt() + epsilon), m, v, peak]
 
 
 def _adamax(
     s: Site, var: X, m: X, v: X, power1: X, lr: X, beta1: X, beta2: X, epsilon: X, grad: X
 ) -> list[X]:
-    m, v = _averaged(m, grad, beta1), (beta2 * v).maximum(abs(grad))
+    m, v = _averaged(m, grad, beta1), larger(beta2 * v, abs(grad))
     return [var - lr / (1 - power1) * (m / (v + epsilon)), m, v]
 
 
@@ -115,32 +115,29 @@ def _centered_rms_prop(
 
 
 def _ftrl_v2(
-    s: Site, var: X, accum: X, linear: X, grad: X, lr: X, l1: X, l2: X, shrinkage: X, power: X
+    s: Site, var: X, accum: X, linear: X, grad: X, lr: X, l1: X, l2: X, shrinkage: X | None, power: X
 ) -> list[X]:
     """With multiply_linear_by_lr, `linear` and all that it meets are kept scaled by the rate."""
     scale, divisor = (lr, lr.like(1)) if s.flag("multiply_linear_by_lr") else (lr.like(1), lr)
     new_accum = accum + grad * grad
     before, after = accum**-power, new_accum**-power
-    linear = linear + ((grad + 2 * shrinkage * var) * scale - (after - before) / divisor * var)
+    shrunk = grad if shrinkage is None else grad + 2 * shrinkage * var
+    linear = linear + (shrunk * scale - (after - before) / divisor * var)
     quadratic = after / divisor + 2 * l2 * scale
-    return [
-        where(abs(linear) > l1 * scale, (l1 * scale * linear.sign() - linear) / quadratic, 0),
-        new_accum,
-        linear,
-    ]
+    return [(linear.clip(-l1 * scale, l1 * scale) - linear) / quadratic, new_accum, linear]
 
 
 def _ftrl(s: Site, var: X, accum: X, linear: X, grad: X, lr: X, l1: X, l2: X, power: X) -> list[X]:
-    return _ftrl_v2(s, var, accum, linear, grad, lr, l1, l2, lr.like(0), power)
+    return _ftrl_v2(s, var, accum, linear, grad, lr, l1, l2, None, power)
 
 
 def _add_sign(s: Site, var: X, m: X, lr: X, alpha: X, decay: X, beta: X, grad: X) -> list[X]:
-    m = _averaged(m, grad, beta)
+    m = m * beta + grad * (1 - beta)
     return [var - lr * (alpha + decay * grad.sign() * m.sign()) * grad, m]
 
 
 def _power_sign(s: Site, var: X, m: X, lr: X, log_base: X, decay: X, beta: X, grad: X) -> list[X]:
-    m = _averaged(m, grad, beta)
+    m = m * beta + grad * (1 - beta)
     return [var - lr * (log_base * decay * grad.sign() * m.sign()).exp() * grad, m]
 
 
@@ -159,7 +156,7 @@ def _apply(s: Site, rule: Rule, variable_count: int, inputs: Sequence[X]) -> lis
 
 
 def _apply_to_rows(s: Site, rule: Rule, variable_count: int, inputs: Sequence[X]) -> list[X]:
-    """The indices follow the gradient. A row that is out of range is skipped."""
+    """The indices follow the gradient."""
     number = _gradient_number(rule, inputs, 1)
     var, grad, indices = (
         inputs[0].of_rank(1, math.inf),
@@ -168,6 +165,7 @@ def _apply_to_rows(s: Site, rule: Rule, variable_count: int, inputs: Sequence[X]
     )
     grad.of_dims(indices.dims + var.dims[1:])
     variables = [x.of_dims(var.dims) for x in inputs[:variable_count]]
+    s.in_range(indices, var.dims[0])
     if not var.size:
         return variables
 
@@ -176,11 +174,7 @@ def _apply_to_rows(s: Site, rule: Rule, variable_count: int, inputs: Sequence[X]
         others = [*state[variable_count:number], gradient, *state[number + 2 :]]
         old = [X(b, read_at(b, x, row)) for x in state[:variable_count]]
         new = _apply(s, rule, variable_count, [*old, *(X(b, x) for x in others)])
-        exists = (X(b, row) >= 0) & (X(b, row) < var.dims[0])
-        return [
-            write_at(b, x, row, where(exists, y, z).instruction)
-            for x, y, z in zip(state, new, old, strict=False)
-        ]
+        return [write_at(b, x, row, y.instruction) for x, y in zip(state, new, strict=False)]
 
     return [
         X(s, x) for x in repeat(s, indices.size, [x.instruction for x in inputs], update_row)[:variable_count]

@@ -5,6 +5,7 @@ import operator
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.build.indexing import gather
 from fusel.hlo.build.operand import Operand, neutral_element, require, scalar_function, stack
 from fusel.hlo.build.padding import pad_for_window
@@ -118,7 +119,8 @@ def _dilation(s: Site, x: Operand, weights: Operand) -> Operand:
         s, x.dims, (1, height, width, 1), s.attr_list("strides", int), s.attr_list("rates", int)
     )
     taps = _taps(x.of_types(FLOATS), window, -math.inf)
-    return (taps + weights.reshape((height * width, depth))).reduce(ops.MAXIMUM, [3])
+    sums = taps + weights.reshape((height * width, depth))
+    return where(sums.is_nan(), -math.inf, sums).reduce(ops.MAXIMUM, [3])
 
 
 def _family(rank: int, suffix: str) -> dict[str, Lowering]:
@@ -149,6 +151,9 @@ LOWERINGS = {
     "MaxPoolGradV2": Lowering(
         lambda s, x, y, dy, sizes, strides: _max_pool_gradient(s, x, dy, _given_window(s, x, sizes, strides)),
         (3, 4),
+    ),
+    "MaxPoolGradGradV2": Lowering(
+        lambda s, x, y, ddx, sizes, strides: _at_maxima(x, _given_window(s, x, sizes, strides), ddx), (3, 4)
     ),
     "MaxPoolGradWithArgmax": Lowering(_gradient_from_positions, defaults=_POSITIONS),
     "MaxPoolV2": Lowering(

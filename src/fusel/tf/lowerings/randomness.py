@@ -13,7 +13,6 @@ import ml_dtypes
 import numpy as np
 
 from fusel.errors import UnsupportedError
-from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.control import repeat
@@ -122,6 +121,8 @@ def _truncated_normal(generator: _Generator, dtype: DType, count: int) -> Operan
 
 def _bounded(generator: _Generator, dims: Dims, low: Operand, high: Operand) -> Operand:
     bits = generator.integers(low.of_rank(0).dtype, math.prod(dims))
+    if bits.size:
+        generator.s.refuse(low >= high, "the lower bound {} is not below the upper one", low)
     return (low.bits() + bits % (high.of_rank(0) - low).bits()).view(low.dtype).reshape(dims)
 
 
@@ -133,7 +134,7 @@ def _categorical(generator: _Generator, logits: Operand, samples: Operand) -> Op
     weights = (logits - logits.reduce(ops.MAXIMUM, [1]).insert_axis(1)).exp()
     totals = weights.scan(1)
     fractions = generator.fractions(DType.F64, rows * count).reshape((rows, count))
-    drawn = search_sorted(totals, fractions * totals.slice_axis(1, classes - 1, classes), at.Direction.LE)
+    drawn = search_sorted(totals, fractions * totals.slice_axis(1, classes - 1, classes), is_upper=True)
     return drawn.to(s.attr("output_dtype", DType))
 
 
@@ -192,6 +193,23 @@ def _read_and_skip(s: Site, state: Operand, algorithm: Operand, delta: Operand) 
     return [state.slice_axis(0, 0, 3), following]
 
 
+def _from_variable(
+    s: Site, state: Operand, algorithm: Operand, shape: Operand, draw: Callable[[_Generator, Dims], Operand]
+) -> list[Operand]:
+    dims = s.sizes(shape)
+    following = _skip(s, state, algorithm, s.array(math.prod(dims), DType.U64))
+    low, high, key = state.slice_axis(0, 0, 3).bits().unstack(0)
+    return [draw(_Generator(s, key, low, high), dims), following]
+
+
+def _variable_integers(
+    s: Site, state: Operand, algorithm: Operand, shape: Operand, low: Operand, high: Operand
+) -> list[Operand]:
+    return _from_variable(
+        s, state, algorithm, shape, lambda generator, dims: _bounded(generator, dims, low, high)
+    )
+
+
 def _drawing(
     s: Site, state: Operand, draw: Callable[[_Generator], Operand], reserved: Callable[[Operand], int]
 ) -> list[Operand]:
@@ -228,7 +246,8 @@ def _family(
     distribution: Callable[[_Generator, DType, int], Operand],
     default: DType,
     stateless: str,
-    stateful: str = "",
+    stateful: str,
+    in_variable: str,
 ) -> dict[str, Lowering]:
     """The ops that differ only in where the generator comes from."""
 
@@ -242,7 +261,11 @@ def _family(
     def from_key(s: Site, shape: Operand, key: Operand, counter: Operand, algorithm: Operand) -> Operand:
         return draw(_keyed(s, key, counter, algorithm), shape)
 
+    def from_variable(s: Site, state: Operand, algorithm: Operand, shape: Operand) -> list[Operand]:
+        return _from_variable(s, state, algorithm, shape, lambda generator, _: draw(generator, shape))
+
     return {
+        in_variable: Lowering(from_variable, (1, 2), {"dtype": default}, variables=(0,), writes=(0,)),
         stateless: Lowering(
             lambda s, shape, seed: draw(_scrambled(s, seed), shape), (0,), {"dtype": default}
         ),
@@ -254,19 +277,26 @@ def _family(
 _INT64_CLASSES = {"output_dtype": DType.S64}
 
 LOWERINGS = {
-    **_family(_Generator.fractions, DType.F32, "StatelessRandomUniform", "RandomUniform"),
-    **_family(_normal, DType.F32, "StatelessRandomNormal", "RandomStandardNormal"),
-    **_family(_truncated_normal, DType.F32, "StatelessTruncatedNormal", "TruncatedNormal"),
+    **_family(_Generator.fractions, DType.F32, "StatelessRandomUniform", "RandomUniform", "StatefulUniform"),
+    **_family(
+        _normal, DType.F32, "StatelessRandomNormal", "RandomStandardNormal", "StatefulStandardNormalV2"
+    ),
+    **_family(
+        _truncated_normal, DType.F32, "StatelessTruncatedNormal", "TruncatedNormal", "StatefulTruncatedNormal"
+    ),
     **_family(
         lambda g, dtype, count: g.integers(dtype, count).view(dtype),
         DType.U64,
         "StatelessRandomUniformFullInt",
+        "",
+        "StatefulUniformFullInt",
     ),
     "Multinomial": Lowering(_multinomial, (1,), _INT64_CLASSES, draws=True),
     "RandomShuffle": Lowering(_random_shuffle, draws=True),
     "RandomUniformInt": Lowering(_random_integers, (0,), draws=True),
     "RngReadAndSkip": Lowering(_read_and_skip, (1,), variables=(0,), writes=(0,)),
     "RngSkip": Lowering(_skip, (1,), outputs=0, variables=(0,), writes=(0,)),
+    "StatefulUniformInt": Lowering(_variable_integers, (1, 2), variables=(0,), writes=(0,)),
     "StatelessMultinomial": Lowering(
         lambda s, logits, samples, seed: _categorical(_scrambled(s, seed), logits, samples),
         (1,),

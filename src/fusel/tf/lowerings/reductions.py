@@ -20,7 +20,8 @@ from fusel.tf.lowerings.site import Site, axis_of
 
 def _reduction(reduce: Callable[[Operand, Dims], Operand], types: frozenset[DType] = NUMBERS) -> Lowering:
     def build(s: Site, x: Operand, along: Operand) -> Operand:
-        axes = tuple(sorted({axis_of(axis, x.rank) for axis in s.integers(along.reshape([along.size]))}))
+        axes = tuple(sorted(axis_of(axis, x.rank) for axis in s.integers(along.reshape([along.size]))))
+        require(len(set(axes)) == len(axes), "an axis is named twice")
         result = reduce(x.of_types(types).widened(), axes).to(x.dtype)
         kept = (1 if axis in axes else size for axis, size in enumerate(x.dims))
         return result.reshape(kept) if s.flag("keep_dims") else result
@@ -61,6 +62,8 @@ def position_of_extreme(x: Operand, axis: int, op: OpDef, dtype: DType) -> Opera
 
 def _extreme(op: OpDef) -> Lowering:
     def build(s: Site, x: Operand, axis: Operand) -> Operand:
+        """NaN is passed over."""
+        x = where(x.is_nan(), neutral_element(op, x.dtype), x) if x.dtype.is_float else x
         return position_of_extreme(x, axis_of(s.integer(axis), x.rank), op, s.attr("output_type", DType))
 
     return Lowering(build, (1,), {"output_type": DType.S64})
@@ -87,12 +90,22 @@ def _cumulative(combine: Combine, initial: float, types: frozenset[DType]) -> Lo
 
 
 def _ranked(s: Site, x: Operand, count: int, largest: bool = True) -> list[Operand]:
-    return [x.beside(y) for y in s.unpack(s.emit(ops.TOPK, x.instruction, attrs=at.TopK(count, largest)))]
+    """HLO puts -0 before 0, where TensorFlow finds them equal. Adding 0 leaves only the one."""
+    keys = x + 0 if x.dtype.is_float else x
+    places = x.beside(s.element(s.emit(ops.TOPK, keys.instruction, attrs=at.TopK(count, largest)), 1))
+    return [gather(x, places, x.rank - 1, x.rank - 1), places]
 
 
 def _top_k(s: Site, x: Operand, count: Operand) -> list[Operand]:
     values, indices = _ranked(s, x, s.integer(count))
     return [values, indices.to(s.attr("index_type", DType))]
+
+
+def _approximate_top_k(s: Site, x: Operand) -> list[Operand]:
+    """Exact, which meets any recall."""
+    axis = axis_of(s.attr("reduction_dimension", int), x.rank)
+    ranked = _ranked(s, x.move_axis(axis, x.rank - 1), s.attr("k", int), s.flag("is_max_k"))
+    return [y.move_axis(x.rank - 1, axis) for y in ranked]
 
 
 def _nth_element(s: Site, x: Operand, rank: Operand) -> Operand:
@@ -108,25 +121,28 @@ def _at_labels(scores: Operand, labels: Operand) -> tuple[Operand, Operand]:
 
 
 def _in_top_k(s: Site, scores: Operand, labels: Operand, count: Operand) -> Operand:
+    if not scores.of_rank(2).dims[1]:
+        return s.zeros(DType.PRED, labels.of_dims(scores.dims[:1]).dims)
     own, is_class = _at_labels(scores, labels)
     better = (scores > own.insert_axis(1)).to(count.dtype).sum([1])
     return is_class & scores.is_finite().reduce(ops.AND, [1]) & (better < count.of_rank(0))
 
 
-def search_sorted(rows: Operand, values: Operand, direction: at.Direction) -> Operand:
-    """How many elements of its row compare so with each value, by a binary search of one bit in each step."""
+def search_sorted(rows: Operand, values: Operand, is_upper: bool) -> Operand:
+    """How many elements of its row are below each value, or not above it, by a binary search."""
     length = rows.of_rank(2).dims[1]
     found = values.of_rank(2).like(0).to(DType.S32).broadcast(values.dims)
     for bit in reversed(range(length.bit_length())):
         trial = found + (1 << bit)
-        passes = (trial <= length) & gather(rows, trial - 1, 1, 1).compare(direction, values)
+        met = gather(rows, trial - 1, 1, 1)
+        passes = (trial <= length) & (~(values < met) if is_upper else met < values)
         found = where(passes, trial, found)
     return found
 
 
-def _bound(direction: at.Direction) -> Lowering:
+def _bound(is_upper: bool) -> Lowering:
     return Lowering(
-        lambda s, rows, values: search_sorted(rows, values, direction).to(s.attr("out_type", DType)),
+        lambda s, rows, values: search_sorted(rows, values, is_upper).to(s.attr("out_type", DType)),
         defaults={"out_type": DType.S32},
     )
 
@@ -140,6 +156,10 @@ def _bucketize(s: Site, x: Operand) -> Operand:
 def _histogram(s: Site, x: Operand, bounds: Operand, bin_count: Operand) -> Operand:
     [count], [low, high] = s.sizes(bin_count, 1), bounds.of_dims([2]).unstack(0)
     require(count, "there must be at least one bin")
+    s.refuse(~(low < high), "the range is empty")
+    if x.dtype.is_float:
+        s.refuse(~bounds.is_finite(), "the range is not finite")
+        s.refuse(x.is_nan(), "a value is NaN")
     step = (high - low).to(DType.F64) / count
     bins = ((x.maximum(low) - low).to(DType.F64) / step).minimum(count - 1).to(DType.S32)
     return reduce_segments(s.array(1, s.attr("dtype", DType)).broadcast(x.dims), bins, count)
@@ -173,12 +193,11 @@ def _cross_entropy(s: Site, logits: Operand, labels: Operand) -> list[Operand]:
 
 
 def _sparse_cross_entropy(s: Site, logits: Operand, labels: Operand) -> list[Operand]:
-    """A row whose label is no class gets NaN."""
     shifted = _shifted(logits)
-    own, is_class = _at_labels(shifted, labels)
-    loss = where(is_class, shifted.exp().sum([1]).log() - own, math.nan)
+    own, _ = _at_labels(shifted, labels)
+    s.in_range(labels, shifted.dims[1], "label")
     targets = shifted.positions(1, labels.dtype).equals(labels.insert_axis(1)).to(shifted.dtype)
-    gradient = where(is_class.insert_axis(1), _softmax(shifted) - targets, math.nan)
+    loss, gradient = shifted.exp().sum([1]).log() - own, _softmax(shifted) - targets
     return [x.to(logits.dtype) for x in (loss, gradient)]
 
 
@@ -190,6 +209,9 @@ def _l2_loss(s: Site, x: Operand) -> Operand:
 LOWERINGS = {
     "All": _reduction(lambda x, axes: x.reduce(ops.AND, axes), PRED),
     "Any": _reduction(lambda x, axes: x.reduce(ops.OR, axes), PRED),
+    "ApproxTopK": Lowering(
+        _approximate_top_k, (), {"is_max_k": True, "reduction_dimension": -1}, ("values", "indices")
+    ),
     "ArgMax": _extreme(ops.MAXIMUM),
     "ArgMin": _extreme(ops.MINIMUM),
     "Bucketize": Lowering(_bucketize),
@@ -204,7 +226,7 @@ LOWERINGS = {
     "InTopKV2": Lowering(_in_top_k),
     "L2Loss": Lowering(_l2_loss),
     "LogSoftmax": Lowering(lambda s, x: _log_softmax(_shifted(x)).to(x.dtype)),
-    "LowerBound": _bound(at.Direction.LT),
+    "LowerBound": _bound(is_upper=False),
     "Max": _reduction(lambda x, axes: x.reduce(ops.MAXIMUM, axes)),
     "Mean": _reduction(_mean),
     "Min": _reduction(lambda x, axes: x.reduce(ops.MINIMUM, axes)),
@@ -215,5 +237,5 @@ LOWERINGS = {
     "SparseSoftmaxCrossEntropyWithLogits": Lowering(_sparse_cross_entropy, outputs=("loss", "backprop")),
     "Sum": _reduction(Operand.sum),
     "TopKV2": Lowering(_top_k, (1,), {"index_type": DType.S32}, ("values", "indices")),
-    "UpperBound": _bound(at.Direction.LE),
+    "UpperBound": _bound(is_upper=True),
 }

@@ -6,13 +6,15 @@ rounding decides between neighbours.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusel.errors import LimitError
+from fusel.hlo import ops
+from fusel.hlo.build.formula import where
 from fusel.hlo.build.indexing import gather
-from fusel.hlo.build.operand import Operand, require
+from fusel.hlo.build.operand import Operand, require, stack
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.ops.checks import FLOATS, INTEGERS
 from fusel.hlo.shape import Dims
@@ -28,40 +30,48 @@ _CUBIC_STEPS = 1024  # TensorFlow's table of weights has this many entries betwe
 class _Taps(NamedTuple):
     """Both have a row for each new pixel."""
 
-    sources: Array
-    weights: Array
+    sources: Any  # An array, or an operand that computes it for any size.
+    weights: Any
 
 
 # Gives the taps along an axis, from the axis's number among the two and its old and new lengths.
 Sampler = Callable[[Site, int, int, int], _Taps]
 
 
-def _scale(s: Site, old: int, new: int) -> np.float32:
+def _scale(s: Site, old: int, new: int) -> Operand:
     require(
         not (s.flag("align_corners") and s.flag("half_pixel_centers")),
         "align_corners and half_pixel_centers exclude each other",
     )
     corner = int(s.flag("align_corners") and new > 1)
-    return np.float32(old - corner) / np.float32(new - corner)
+    return s.array(old - corner, DType.F32) / (new - corner)
 
 
-def _centres(s: Site, old: int, new: int) -> Array:
+def _places(s: Site, old: int, new: int) -> Operand:
+    return (s.arange(new, DType.F32) + 0.5 * s.flag("half_pixel_centers")) * _scale(s, old, new)
+
+
+def _centres(s: Site, old: int, new: int) -> Operand:
     """Where each new pixel lies among the old."""
-    half = np.float32(0.5 * s.flag("half_pixel_centers"))
-    return np.asarray((np.arange(new, dtype=np.float32) + half) * _scale(s, old, new) - half)
+    return _places(s, old, new) - 0.5 * s.flag("half_pixel_centers")
 
 
-def _nearest_sources(s: Site, old: int, new: int) -> Array:
-    places = (np.arange(new, dtype=np.float32) + np.float32(0.5 * s.flag("half_pixel_centers"))) * _scale(
-        s, old, new
-    )
-    return np.asarray(np.minimum(np.floor(places.astype(float) + 0.5 * s.flag("align_corners")), old - 1))
+def _folded(s: Site, x: Operand) -> Operand:
+    """A table, unless a size varies."""
+    value = s.value_if_known(x)
+    return x if value is None else s.array(value, x.dtype)
+
+
+def _nearest_sources(s: Site, old: int, new: int) -> Operand:
+    places = _places(s, old, new)
+    nearest = places.apply(ops.ROUND_NEAREST_AFZ) if s.flag("align_corners") else places.floor()
+    return _folded(s, nearest.to(DType.S32).minimum(old - 1))
 
 
 def _linear(s: Site, _: int, old: int, new: int) -> _Taps:
     centres = _centres(s, old, new)
-    fraction = centres - np.floor(centres)
-    return _Taps(np.stack([np.floor(centres), np.ceil(centres)], 1), np.stack([1 - fraction, fraction], 1))
+    fraction = centres - centres.floor()
+    return _Taps(stack([centres.floor(), centres.apply(ops.CEIL)], 1), stack([1 - fraction, fraction], 1))
 
 
 def _keys_cubic(x: Array, a: float) -> Array:
@@ -77,7 +87,7 @@ def _normalized(taps: _Taps, old: int) -> _Taps:
 
 
 def _cubic(s: Site, _: int, old: int, new: int) -> _Taps:
-    centres, offsets = _centres(s, old, new)[:, None], np.arange(-1, 3)
+    centres, offsets = s.value(_centres(s, old, new))[:, None], np.arange(-1, 3)
     distances = abs(offsets - np.rint((centres - np.floor(centres)) * _CUBIC_STEPS) / _CUBIC_STEPS)
     if s.flag("half_pixel_centers"):
         return _normalized(_Taps(np.floor(centres) + offsets, _keys_cubic(distances, -0.5)), old)
@@ -85,7 +95,7 @@ def _cubic(s: Site, _: int, old: int, new: int) -> _Taps:
 
 
 def _area(s: Site, _: int, old: int, new: int) -> _Taps:
-    scale = _scale(s, old, new)
+    scale = s.value(_scale(s, old, new))
     edges = np.arange(new + 1, dtype=np.float32)[:, None] * scale
     sources = np.floor(edges[:-1]) + np.arange(math.ceil(scale) + 1)
     overlaps = np.minimum(sources + 1, edges[1:]) - np.maximum(sources, edges[:-1])
@@ -146,21 +156,24 @@ def _sides(old: Dims, new: Dims) -> list[tuple[int, int, int]]:
 
 def _tables(s: Site, taps: _Taps, axis: int, old: int, dtype: DType) -> tuple[Operand, Operand]:
     """The weights broadcast against an image whose axis is replaced by the taps' two."""
-    weights = s.array(taps.weights, dtype)
-    return s.array(np.clip(taps.sources, 0, old - 1), DType.S32), weights.reshape(
-        weights.dims + (1,) * (3 - axis)
-    )
+    sources, weights = (x if isinstance(x, Operand) else s.array(x, DType.F64) for x in taps)
+    spread = _folded(s, weights.to(dtype)).reshape(weights.dims + (1,) * (3 - axis))
+    return _folded(s, sources.clip(0, old - 1).to(DType.S32)), spread
 
 
 def _resize(s: Site, images: Operand, size: Operand, sampler: Sampler) -> Operand:
+    def weighted(pixels: Operand, weights: Operand) -> Operand:
+        """A pixel that an area does not cover only fills up the row of taps, and its NaN must stay out."""
+        return where(weights.equals(0), 0, pixels * weights) if sampler is _area else pixels * weights
+
     x = images.of_types(FLOATS | INTEGERS).of_rank(4).to(DType.F32)
     for axis, old, new in _sides(x.dims[1:3], s.sizes(size, 2)):
         sources, weights = _tables(s, sampler(s, axis - 1, old, new), axis, old, x.dtype)
         if sources.dims[1] > _MOST_UNROLLED:
-            x = (gather(x, sources, axis) * weights).sum([axis + 1])
+            x = weighted(gather(x, sources, axis), weights).sum([axis + 1])
         else:
             pairs = zip(sources.unstack(1), weights.unstack(1), strict=True)
-            first, *others = [gather(x, source, axis) * weight for source, weight in pairs]
+            first, *others = [weighted(gather(x, source, axis), weight) for source, weight in pairs]
             x = sum(others, first)
     return x
 
@@ -176,13 +189,13 @@ def _resize_gradient(s: Site, dy: Operand, images: Operand, sampler: Sampler) ->
 
 def _resize_nearest(s: Site, x: Operand, size: Operand) -> Operand:
     for axis, old, new in _sides(x.of_rank(4).dims[1:3], s.sizes(size, 2)):
-        x = gather(x, s.array(_nearest_sources(s, old, new), DType.S32), axis)
+        x = gather(x, _nearest_sources(s, old, new), axis)
     return x
 
 
 def _resize_nearest_gradient(s: Site, dy: Operand, size: Operand) -> Operand:
     for axis, old, new in _sides(s.sizes(size, 2), dy.of_rank(4).dims[1:3]):
-        sources = s.array(_nearest_sources(s, old, new), DType.S32)
+        sources = _nearest_sources(s, old, new)
         dy = reduce_segments(dy.move_axis(axis, 0), sources, old).move_axis(0, axis)
     return dy
 

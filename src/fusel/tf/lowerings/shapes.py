@@ -73,7 +73,8 @@ def _bitcast(s: Site, x: Operand) -> Operand:
 def _range(s: Site, start: Operand, limit: Operand, delta: Operand) -> Operand:
     scalars = [x.of_types(INTEGERS | FLOATS).reshape([]) for x in (start, limit, delta)]
     first, last, step = (s.value(x).item() for x in scalars)
-    arrives = step and (first <= last if step > 0 else first >= last) and math.isfinite(last - first)
+    is_finite = start.dtype.is_integer or math.isfinite(last - first)
+    arrives = step and (first <= last if step > 0 else first >= last) and is_finite
     require(arrives, f"steps of {step} do not lead from {first} to {last}")
     if start.dtype.is_integer:
         count = -((first - last) // step)
@@ -131,6 +132,10 @@ LOWERINGS = {
     "ConcatOffset": Lowering(_concatenation_offsets, (0,), outputs="N"),
     "Const": Lowering(_constant),
     "Empty": Lowering(lambda s, shape: s.zeros(s.attr("dtype", DType), s.sizes(shape)), (0,)),
+    "DeviceIndex": Lowering(
+        lambda s: s.array((*s.attr_list("device_names", bytes), b"CPU").index(b"CPU"), DType.S32)
+    ),
+    "ToBool": Lowering(lambda s, x: s.array(x.size > 0, DType.PRED) if x.rank else x.differs(0)),
     "EnsureShape": Lowering(_ensure_shape),
     "ExpandDims": Lowering(lambda s, x, axis: x.insert_axis(axis_of(s.integer(axis), x.rank + 1)), (1,)),
     "FakeParam": Lowering(_fake_parameter),

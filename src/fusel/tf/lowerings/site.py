@@ -1,58 +1,67 @@
 """The context in which one node is lowered: a builder, the node's attributes, and compile-time values."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import limits, ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import where
+from fusel.hlo.build.known import Known, constant_value
 from fusel.hlo.build.operand import Operand, require
+from fusel.hlo.build.sizes import varies
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.interpreter import evaluate_instruction
-from fusel.hlo.module import Instruction, post_order
+from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import INTEGERS
-from fusel.hlo.ops.definition import OpDef, Value
+from fusel.hlo.ops.definition import OpDef
 from fusel.hlo.shape import Dims, Shape
 from fusel.tf.dtypes import HostType
+from fusel.tf.graph import FunctionRef
 
 T = TypeVar("T")
-# The values of instructions, with None for those that depend on a parameter or an effect.
-Known = dict[Instruction, Value | None]
 
 
 class NotConstantError(UnsupportedError):
     """An input that decides a shape is not known at compile time."""
 
 
-def constant_value(x: Instruction, known: Known) -> Array | None:
-    """The value of an array, unless it depends on a parameter or an effect."""
-    cone = post_order([x], lambda instruction: () if instruction in known else instruction.operands)
-    pending = [instruction for instruction in cone if instruction not in known]
-    # What varies is found first, so that nothing is computed in vain.
-    for instruction in pending:
-        varies = any(operand in known and known[operand] is None for operand in instruction.operands)
-        if varies or instruction.op is ops.PARAMETER or instruction.has_effect:
-            known[instruction] = None
-    if x not in known:
-        for instruction in pending:
-            operands: list[Any] = [known[operand] for operand in instruction.operands]
-            known[instruction] = evaluate_instruction(instruction, operands)
-    value = known[x]
-    assert not isinstance(value, tuple)
-    return value
+class Check(NamedTuple):
+    """That TensorFlow's kernel would refuse its inputs. What the node computes then is never used."""
+
+    failed: Instruction  # A pred scalar.
+    value: Instruction  # An s64 scalar, for the `{}` in the message.
+    message: str
+
+
+class Tracer(Builder):
+    """A computation that nodes are lowered into, with what is known about its values."""
+
+    def __init__(self, computation: Computation) -> None:
+        super().__init__(computation)
+        self.known: Known = {}
+        self.lasts: dict[Instruction, int] = {}  # The last element of a vector, where only that is known.
+
+    def scalar_function(self, reference: FunctionRef, dtypes: Sequence[DType]) -> Computation:
+        raise UnsupportedError(f"there is no function '{reference.name}'")
 
 
 class Site(Builder):
     """Whatever is asked of it is checked, and a fault is a `VerifyError` in the graph's terms."""
 
-    def __init__(self, builder: Builder, attrs: Mapping[str, Any], known: Known) -> None:
-        super().__init__(builder.computation, builder.metadata)
+    def __init__(self, tracer: Tracer, attrs: Mapping[str, Any]) -> None:
+        super().__init__(tracer.computation, tracer.metadata)
         self._attrs = attrs
-        self._known = known
+        self._tracer, self._known = tracer, tracer.known
+        self.checks: list[Check] = []
 
     # Attributes.
+
+    def has(self, name: str) -> bool:
+        return name in self._attrs
+
+    def function(self, name: str, dtypes: Sequence[DType]) -> Computation:
+        """The function of scalars that an attribute names."""
+        return self._tracer.scalar_function(self.attr(name, FunctionRef), dtypes)
 
     def attr(self, name: str, kind: type[T]) -> T:
         require(name in self._attrs, f"the attribute '{name}' is missing")
@@ -98,6 +107,27 @@ class Site(Builder):
         require(count in (None, x.size), f"the input {x} must hold {count} integers")
         return tuple(self.value(x).reshape(-1).tolist())
 
+    def entry_if_known(self, x: Operand, position: int) -> int | None:
+        """One integer of a vector, which may be known though its neighbours are not."""
+        vector = x.of_rank(1).of_types(INTEGERS).instruction
+        while (value := constant_value(vector, self._known)) is None and vector.op is ops.CONCATENATE:
+            for piece in vector.operands:
+                if position < piece.array.dims[0]:
+                    break
+                position -= piece.array.dims[0]
+            vector = piece
+        return None if value is None else value.tolist()[position]
+
+    def entry(self, x: Operand, position: int) -> int:
+        found = self.entry_if_known(x, position)
+        return self.integers(x)[position] if found is None else found
+
+    def last(self, x: Operand) -> int:
+        vector = x.instruction
+        while vector.op is ops.CONVERT and vector.operands[0].array.dtype.is_integer:
+            vector = vector.operands[0]
+        return self._tracer.lasts[vector] if vector in self._tracer.lasts else self.integers(x)[-1]
+
     def integer(self, x: Operand) -> int:
         return self.integers(x, 1)[0]
 
@@ -113,11 +143,32 @@ class Site(Builder):
         require(min(amounts, default=0) >= 0, f"the paddings {list(amounts)} must not be negative")
         return amounts[::2], amounts[1::2]
 
+    # Values that TensorFlow refuses.
+
+    def refuse(self, is_bad: Operand, message: str, shown: Operand | None = None) -> None:
+        """Fail the run if any element is bad. The message may show one of those elements of `shown`."""
+        if not is_bad.size:
+            return
+        value, axes = self.array(0, DType.S64), range(is_bad.rank)
+        if shown is not None:
+            value = where(is_bad, shown.to(DType.S64), -(2**63)).reduce(ops.MAXIMUM, axes)
+        failed = is_bad.reduce(ops.OR, axes)
+        if (known := self.value_if_known(failed)) is None or known:
+            self.checks.append(Check(failed.instruction, value.instruction, message))
+
+    def in_range(self, indices: Operand, limit: int, what: str = "index") -> Operand:
+        """The indices, which fail the run unless they are from 0 to below the limit."""
+        if indices.of_types(INTEGERS).size:
+            # Read without their signs, negative numbers are the largest, so one pass finds the worst.
+            worst = indices.bits().reduce(ops.MAXIMUM, range(indices.rank)).view(indices.dtype).to(DType.S64)
+            self.refuse((worst < 0) | (worst >= limit), f"the {what} {{}} is {outside(limit)}", worst)
+        return indices
+
     # New arrays.
 
     def array(self, value: object, dtype: DType) -> Operand:
         try:
-            return Operand(self, self.constant(np.asarray(value, dtype.numpy)))
+            return Operand(self, self.literal(value, dtype))
         except OverflowError:
             raise VerifyError(f"{dtype} cannot hold {value}") from None
 
@@ -135,3 +186,8 @@ def axis_of(axis: int, rank: int) -> int:
     """An axis that may count from the end, as one that does not."""
     require(-rank <= axis < rank, f"the axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def outside(limit: int) -> str:
+    """For a message, which serves all the values of a size that varies."""
+    return "out of range" if varies(limit) else f"not in [0, {limit})"

@@ -1,12 +1,11 @@
 """Slice, and the family of StridedSlice, which is Python's indexing spelt as vectors and bit masks.
 
-The bounds are listed as compile-time constants, since the attributes do not tell `x[i]` from `x[i, :j]`.
-But an index that does not decide the shape may vary all the same, as in a loop. It is then clamped to the
-axis, as in XLA, where a constant one that is out of range is an error.
+An index that decides no shape may vary, and is then checked at run time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
@@ -21,21 +20,53 @@ from fusel.tf.lowerings.site import Site
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
+def bounded_entries(attrs: Mapping[str, Any], count: int, is_end: bool) -> list[int]:
+    """The entries of `begin`, or of `end`, that decide the result's shape."""
+    masks = [attrs.get(name, 0) for name in (_MASKS[is_end], *_MASKS[2:])]
+    return [n for n in range(count) if not any(isinstance(mask, int) and mask >> n & 1 for mask in masks)]
+
+
+class _Span(NamedTuple):
+    """The elements picked along one axis, in rising order. Unlike a `range`, it takes sizes that vary."""
+
+    start: int
+    length: int
+    step: int = 1
+    is_reversed: bool = False
+
+    @staticmethod
+    def of(size: int, start: int | None, stop: int | None, step: int) -> "_Span":
+        is_reversed, (low, high) = step < 0, (stop, start) if step < 0 else (start, stop)
+
+        def edge(bound: int) -> int:
+            return min(max((bound + size if bound < 0 else bound) + is_reversed, 0), size)
+
+        low, high = 0 if low is None else edge(low), size if high is None else edge(high)
+        if high <= low:
+            return _Span(0, 0)
+        length = (high - low - 1) // abs(step) + 1
+        return _Span(high - 1 + (length - 1) * step if is_reversed else low, length, abs(step), is_reversed)
+
+    @property
+    def limit(self) -> int:
+        return self.start + (self.length - 1) * self.step + 1
+
+    @property
+    def gap(self) -> int:
+        return self.step - 1 if self.step > 1 and self.length > 1 else 0
+
+
 @dataclass(frozen=True)
 class _Selection:
     """The elements of an array that an index expression picks."""
 
-    ranges: list[range]  # One for each axis of the array.
-    varying: dict[int, Operand]  # For some axes, an index known only at run time; their range is range(1).
+    spans: list[_Span]  # One for each axis of the array.
+    varying: dict[int, Operand]  # For some axes, an index known only at run time; their span is the first.
     dims: Dims  # The result's.
 
     @property
-    def ascending(self) -> list[range]:
-        return [range(0) if not r else r if r.step > 0 else r[::-1] for r in self.ranges]
-
-    @property
     def reversed_axes(self) -> list[int]:
-        return [axis for axis, r in enumerate(self.ranges) if r.step < 0]
+        return [axis for axis, r in enumerate(self.spans) if r.is_reversed]
 
     def starts(self, s: Site, fixed: Sequence[int]) -> list[Operand]:
         return [self.varying.get(axis) or s.array(start, DType.S64) for axis, start in enumerate(fixed)]
@@ -52,35 +83,40 @@ def _select(s: Site, dims: Dims, begin: Operand, end: Operand, strides: Operand)
     require(
         all(steps[entry] or entry in ellipsis | new_axis for entry in range(len(steps))), "a stride is zero"
     )
+    require(
+        all(steps[entry] > 0 for entry in shrink - ellipsis - new_axis),
+        "a single index has a negative stride",
+    )
     skipped = len(dims) - (len(steps) - len(ellipsis | new_axis))
     require(skipped >= 0, f"there are too many indices for the shape {list(dims)}")
-    ranges: list[range] = []
+    spans: list[_Span] = []
     varying: dict[int, Operand] = {}
     result: list[int] = []
     # Without an ellipsis there is one after the last entry.
     for entry in range(len(steps) + (not ellipsis)):
-        axis = len(ranges)
+        axis = len(spans)
         if entry in ellipsis or entry == len(steps):
-            ranges += map(range, dims[axis : axis + skipped])
+            spans += [_Span(0, size) for size in dims[axis : axis + skipped]]
             result += dims[axis : axis + skipped]
         elif entry in new_axis:
             result.append(1)
         elif entry not in shrink:
-            start = None if entry in open_begin else s.integers(begin)[entry]
-            stop = None if entry in open_end else s.integers(end)[entry]
-            ranges.append(range(dims[axis])[start : stop : steps[entry]])
-            result.append(len(ranges[-1]))
-        elif s.value_if_known(begin) is None:
+            start = None if entry in open_begin else s.entry(begin, entry)
+            stop = None if entry in open_end else s.entry(end, entry)
+            spans.append(_Span.of(dims[axis], start, stop, steps[entry]))
+            result.append(spans[-1].length)
+        elif (at_index := s.entry_if_known(begin, entry)) is None:
             require(dims[axis], f"axis {axis} of the shape {list(dims)} has no element to pick")
             index = begin.slice_axis(0, entry, entry + 1).reshape([]).to(DType.S64)
+            is_outside = (index < -dims[axis]) | (index >= dims[axis])
+            s.refuse(is_outside, f"the index {{}} is out of range for axis {axis}", index)
             varying[axis] = where(index < 0, index + dims[axis], index)
-            ranges.append(range(1))
+            spans.append(_Span(0, 1))
         else:
-            at_index = s.integers(begin)[entry]
             fits = -dims[axis] <= at_index < dims[axis]
             require(fits, f"the index {at_index} is out of range for axis {axis} of the shape {list(dims)}")
-            ranges.append(range(at_index % dims[axis], at_index % dims[axis] + 1))
-    return _Selection(ranges, varying, tuple(result))
+            spans.append(_Span(at_index + dims[axis] if at_index < 0 else at_index, 1))
+    return _Selection(spans, varying, tuple(result))
 
 
 def _strided_slice(s: Site, x: Operand, begin: Operand, end: Operand, strides: Operand) -> Operand:
@@ -90,19 +126,19 @@ def _strided_slice(s: Site, x: Operand, begin: Operand, end: Operand, strides: O
         x = s.operation(
             ops.DYNAMIC_SLICE, x, *selection.starts(s, [0] * x.rank), attrs=at.DynamicSlice(sizes)
         )
-    ranges = selection.ascending
-    x = x.slice([r.start for r in ranges], [r[-1] + 1 if r else 0 for r in ranges], [r.step for r in ranges])
+    spans = selection.spans
+    x = x.slice([r.start for r in spans], [r.limit for r in spans], [r.step for r in spans])
     return x.reverse(selection.reversed_axes).reshape(selection.dims)
 
 
 def _assign(s: Site, x: Operand, begin: Operand, end: Operand, strides: Operand, value: Operand) -> Operand:
     selection = _select(s, x.dims, begin, end, strides)
-    ranges = selection.ascending
-    value = value.broadcast(selection.dims).reshape(map(len, ranges)).reverse(selection.reversed_axes)
+    spans = selection.spans
+    value = value.broadcast(selection.dims).reshape(r.length for r in spans).reverse(selection.reversed_axes)
     if not value.size:
         return x
-    starts = selection.starts(s, [r.start for r in ranges])
-    gaps, none = [r.step - 1 if len(r) > 1 else 0 for r in ranges], [0] * x.rank
+    starts = selection.starts(s, [r.start for r in spans])
+    gaps, none = [r.gap for r in spans], [0] * x.rank
     if any(gaps):
         is_new = s.array(True, DType.PRED).broadcast(value.dims).pad(False, none, none, gaps)
         old = s.operation(ops.DYNAMIC_SLICE, x, *starts, attrs=at.DynamicSlice(is_new.dims))
@@ -118,19 +154,19 @@ def _gradient(
     dy.of_dims(selection.dims)
     if selection.varying or not dy.size:
         return _assign(s, s.zeros(dy.dtype, dims), begin, end, strides, dy)
-    ranges = selection.ascending
-    high = [size - r[-1] - 1 for size, r in zip(dims, ranges, strict=True)]
-    dy = dy.reshape(map(len, ranges)).reverse(selection.reversed_axes)
-    return dy.pad(0, [r.start for r in ranges], high, [r.step - 1 if len(r) > 1 else 0 for r in ranges])
+    spans = selection.spans
+    high = [size - r.limit for size, r in zip(dims, spans, strict=True)]
+    dy = dy.reshape(r.length for r in spans).reverse(selection.reversed_axes)
+    return dy.pad(0, [r.start for r in spans], high, [r.gap for r in spans])
 
 
 def _slice(s: Site, x: Operand, begin: Operand, size: Operand) -> Operand:
     """A size of -1 reaches to the end. Without one, a loop may vary the start."""
     sizes = s.integers(size, x.rank)
     if -1 not in sizes and s.value_if_known(begin) is None:
-        return s.operation(
-            ops.DYNAMIC_SLICE, x, *begin.of_dims([x.rank]).unstack(0), attrs=at.DynamicSlice(sizes)
-        )
+        pairs = zip(begin.of_dims([x.rank]).unstack(0), x.dims, sizes, strict=True)
+        offsets = [s.in_range(start, length - taken + 1, "start") for start, length, taken in pairs]
+        return s.operation(ops.DYNAMIC_SLICE, x, *offsets, attrs=at.DynamicSlice(sizes))
     starts = s.integers(begin, x.rank)
     return x.slice(starts, [n if m == -1 else i + m for i, m, n in zip(starts, sizes, x.dims, strict=True)])
 

@@ -17,11 +17,13 @@ from fusel.tf.lowerings import (
     optimizers,
     pooling,
     quantization,
+    quantized,
     randomness,
     reductions,
     resizing,
     shapes,
     slicing,
+    xla,
 )
 from fusel.tf.lowerings.definition import Lowering
 
@@ -38,11 +40,13 @@ _FAMILIES = (
     optimizers,
     pooling,
     quantization,
+    quantized,
     randomness,
     reductions,
     resizing,
     shapes,
     slicing,
+    xla,
 )
 
 LOWERINGS: dict[str, Lowering] = dict(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fusel.hlo.attributes import WindowAxis
 from fusel.hlo.build.operand import require
+from fusel.hlo.build.sizes import at_least_zero
 from fusel.hlo.ops.windows import window_counts
 from fusel.hlo.shape import Dims
 from fusel.tf.lowerings.site import Site
@@ -47,8 +48,10 @@ def make_window(s: Site, dims: Dims, sizes: Dims, strides: Dims, dilations: Dims
     ):
         span, low, high = (size - 1) * dilation + 1, explicit[2 * axis], explicit[2 * axis + 1]
         if mode == "SAME" and length:
-            total = max((length - 1) // stride * stride + span - length, 0)
-            low, high = total // 2, total - total // 2
+            total = (length - 1) // stride * stride + span - length
+            total = total if span >= stride else at_least_zero(total)
+            low = total // 2 if span > 2 else 0
+            high = total - low
         fits = mode == "SAME" or low + length + high - span + stride > -stride
         require(fits, f"a window of {span} does not fit axis {axis} of the shape {list(dims)}")
         window.append(WindowAxis(size, stride, low, high, rhs_dilate=dilation))

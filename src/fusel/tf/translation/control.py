@@ -1,6 +1,7 @@
 """If, Case and While as HLO's conditional and while.
 
 A callee gets one tuple: the arrays behind its arguments, where a handle stands for its variable's value.
+The last arguments are always `FAULT`.
 """
 
 from collections.abc import Container, Sequence
@@ -8,16 +9,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from fusel.analysis.trip_count import counter_step, state_index
 from fusel.errors import FuselError, UnsupportedError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
+from fusel.hlo.build.formula import Term
+from fusel.hlo.build.sizes import value_of
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.hlo.shape import TupleShape
 from fusel.tf.graph import Function
-from fusel.tf.translation.scope import Handle, Inliner, Scope, Stacked, Symbolic, as_array, as_scalar
+from fusel.tf.translation.scope import FAULT, Handle, Scope, Stacked, Symbolic, as_array, as_scalar
 
 _LARGEST_EVALUATED = 1024  # Elements of a computed argument that a callee still sees as a constant.
+_FEW_TRIPS = 4096
 
 
 class _Callee:
@@ -26,54 +31,53 @@ class _Callee:
     def __init__(
         self,
         outer: Scope,
-        inline: Inliner,
         function: Function,
         arguments: Sequence[Symbolic],
         varying: Container[int] = (),
     ) -> None:
-        self.scope = scope = Scope(function.name, outer.library)
+        self.scope = scope = Scope(function.name, outer.library, outer.messages, outer.inline)
         passed = _arrays(outer, arguments)
         state = scope.parameter(0, TupleShape(tuple(x.shape for x in passed.values())))
         received = dict(zip(passed, scope.unpack(state), strict=True))
         for number, x in passed.items():
-            is_cheap = x.op is ops.CONSTANT or x.array.element_count <= _LARGEST_EVALUATED
+            is_cheap = x.op is ops.CONSTANT or value_of(x.array.element_count) <= _LARGEST_EVALUATED
             if is_cheap and number not in varying and (value := outer.value_of(x)) is not None:
-                received[number] = scope.constant(value)
+                received[number] = scope.literal(value, x.array.dtype)
         arguments = _with_arrays(scope, arguments, received)
         entry = dict(scope.variables)
         try:
-            self.results = inline(scope, function, arguments)
+            self.results = scope.inline(scope, function, arguments[: -len(FAULT)])
         except FuselError as error:  # It may never run, so only running it may raise this.
             raise UnsupportedError(str(error)) from None
         self.written = [handle for handle, value in scope.variables.items() if value is not entry[handle]]
 
 
 def translate_if(
-    scope: Scope, inline: Inliner, branches: Sequence[Function], condition: Symbolic, *arguments: Symbolic
+    scope: Scope, branches: Sequence[Function], condition: Symbolic, *arguments: Symbolic
 ) -> list[Symbolic]:
     is_true = _truth(scope, condition)
     if (known := scope.value_of(is_true)) is not None:
-        return inline(scope, branches[0 if known else 1], arguments)
-    return _choose(scope, inline, branches, is_true, arguments)
+        return scope.inline(scope, branches[0 if known else 1], arguments)
+    return _choose(scope, branches, is_true, arguments)
 
 
 def translate_case(
-    scope: Scope, inline: Inliner, branches: Sequence[Function], index: Symbolic, *arguments: Symbolic
+    scope: Scope, branches: Sequence[Function], index: Symbolic, *arguments: Symbolic
 ) -> list[Symbolic]:
     index = as_scalar(index, DType.S32)
     if (known := scope.value_of(index)) is not None:
-        return inline(scope, branches[int(known) if 0 <= known < len(branches) else -1], arguments)
-    return _choose(scope, inline, branches, index, arguments)
+        return scope.inline(scope, branches[int(known) if 0 <= known < len(branches) else -1], arguments)
+    return _choose(scope, branches, index, arguments)
 
 
 def _choose(
     scope: Scope,
-    inline: Inliner,
     branches: Sequence[Function],
     index: Instruction,
     arguments: Sequence[Symbolic],
 ) -> list[Symbolic]:
-    callees = [_Callee(scope, inline, branch, arguments) for branch in branches]
+    arguments = [*arguments, *FAULT]
+    callees = [_Callee(scope, branch, arguments) for branch in branches]
     written = list(dict.fromkeys(handle for callee in callees for handle in callee.written))
     returned = [[*callee.results, *written] for callee in callees]
     for number, column in enumerate(zip(*returned, strict=True)):
@@ -94,33 +98,56 @@ def _choose(
     return results[: len(results) - len(written)]
 
 
-def translate_while(
-    scope: Scope, inline: Inliner, functions: Sequence[Function], *arguments: Symbolic
-) -> list[Symbolic]:
-    state, varying = list(arguments), {n for n in range(len(arguments)) if not functions[1].keeps(n)}
+def translate_while(scope: Scope, functions: Sequence[Function], *arguments: Symbolic) -> list[Symbolic]:
+    state = [*arguments, *FAULT]
+    varying = {number for number in range(len(state)) if not functions[1].keeps(number)}
     # Only translating the body tells which variables it writes, and what shape its lists' elements have.
     while True:
-        body = _Callee(scope, inline, functions[1], state, varying)
+        body = _Callee(scope, functions[1], state, varying)
+        pairs = list(zip(state, [*body.results, *FAULT], strict=True))
         written = {number for number, x in enumerate(state) if x in body.written}
-        allocated = [_allocate_like(scope, x, result) for x, result in zip(state, body.results, strict=True)]
+        allocated = [_allocate_like(scope, x, result) for x, result in pairs]
         if written <= varying and allocated == state:
             break
         state, varying = allocated, varying | written
-    results = [_allocate_like(body.scope, result, x) for x, result in zip(state, body.results, strict=True)]
+    results = [_allocate_like(body.scope, result, x) for x, result in pairs]
     before, after = _arrays(scope, state), _arrays(body.scope, results)
     for number, (x, result) in enumerate(zip(state, results, strict=True)):
         if not _is_alike(x, result) or (number in before and before[number].shape != after[number].shape):
             raise UnsupportedError(f"loop variable {number} changes its shape")
     body.scope.computation.root = body.scope.pack(list(after.values()))
-    test = _Callee(scope, inline, functions[0], state, varying)
-    if test.written:
+    test = _Callee(scope, functions[0], state, varying)
+    if set(test.written) - set(FAULT):
         raise UnsupportedError("the loop's condition writes a variable")
-    test.scope.computation.root = _truth(test.scope, test.results[0])
+    test.scope.computation.root = goes_on = _truth(test.scope, test.results[0])
     called = [test.scope.computation, body.scope.computation]
     loop = scope.emit(ops.WHILE, scope.pack(list(before.values())), called=called)
+    # On the values that follow a failed check, a loop might never end.
+    if test.written or (scope.messages and not _ends_soon(loop, test.scope, goes_on)):
+        test.scope.computation.root = (test.scope.is_sound() & Term(test.scope, goes_on)).instruction
     scope.known[loop] = None  # Even on constants, a loop is never run at compile time.
+    changing = varying - ({len(arguments), len(arguments) + 1} - written)
     final = zip(before, scope.unpack(loop), strict=True)
-    return _with_arrays(scope, state, {number: x for number, x in final if number in varying})
+    outputs = _with_arrays(scope, state, {number: x for number, x in final if number in changing})
+    if test.written:  # A condition cannot pass on its own fault, so its last run is repeated.
+        scope.inline(scope, functions[0], outputs[: len(arguments)])
+    return outputs[: len(arguments)]
+
+
+def _ends_soon(loop: Instruction, test: Scope, goes_on: Instruction) -> bool:
+    """Whether a counter and a small constant bound the loop. It is then left as one that can be counted."""
+    if goes_on.op is ops.AND:
+        return any(_ends_soon(loop, test, part) for part in goes_on.operands)
+    if goes_on.op is not ops.COMPARE or goes_on.attrs.direction is not at.Direction.LT:
+        return False
+    # A limit that varies is the size of an array.
+    counter, limit = state_index(goes_on.operands[0]), test.value_of(goes_on.operands[1])
+    return (
+        counter is not None
+        and limit is not None
+        and counter_step(loop, counter) == 1
+        and value_of(limit.item()) <= _FEW_TRIPS
+    )
 
 
 def _arrays(scope: Scope, values: Sequence[Symbolic]) -> dict[int, Instruction]:

@@ -1,25 +1,22 @@
-"""TensorLists in HLO, for lists whose length is fixed and whose elements share a shape.
-
-As in XLA, an index out of range is clamped.
-"""
+"""TensorLists in HLO, for lists whose length is fixed and whose elements share a shape."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import limits
 from fusel.hlo.build.indexing import read_at, write_at
+from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.tf.graph import Node
+from fusel.tf.lowerings.site import Site
 from fusel.tf.translation.scope import Scope, Stacked, Symbolic, as_array, as_scalar
 from fusel.tf.values import fits, is_definite, merge_dims, partial_dims
 
 
 def _reserve(scope: Scope, node: Node, shape: Symbolic, length: Symbolic) -> Symbolic:
-    dtype, count = node.attrs.get("element_dtype"), int(scope.required_value(as_scalar(length, DType.S32)))
+    dtype, count = node.attrs.get("element_dtype"), scope.required_value(as_scalar(length, DType.S32)).item()
     if not isinstance(dtype, DType) or count < 0:
         raise VerifyError(f"there is no list of {count} elements of type {dtype}")
     return Stacked(dtype, count, partial_dims(scope.required_value(shape)))
@@ -34,7 +31,7 @@ def _from_tensor(scope: Scope, node: Node, tensor: Symbolic, shape: Symbolic) ->
 
 def _get_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, shape: Symbolic) -> Symbolic:
     buffer = _buffer(scope, _as_list(items), shape)
-    return read_at(scope, buffer, _position(buffer, index))
+    return read_at(scope, buffer, _position(scope, node, buffer, index))
 
 
 def _set_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, item: Symbolic) -> Symbolic:
@@ -47,7 +44,7 @@ def _set_item(scope: Scope, node: Node, items: Symbolic, index: Symbolic, item: 
     buffer = scope.allocated(items, dims).buffer
     if buffer is None or buffer.array.dims[1:] != dims:
         raise UnsupportedError("the elements of the list differ in shape")
-    return replace(items, buffer=write_at(scope, buffer, _position(buffer, index), item))
+    return replace(items, buffer=write_at(scope, buffer, _position(scope, node, buffer, index), item))
 
 
 def _stack(scope: Scope, node: Node, items: Symbolic, shape: Symbolic) -> Symbolic:
@@ -58,7 +55,7 @@ def _stack(scope: Scope, node: Node, items: Symbolic, shape: Symbolic) -> Symbol
 
 
 def _length(scope: Scope, node: Node, items: Symbolic) -> Symbolic:
-    return scope.constant(np.array(_as_list(items).length, np.int32))
+    return scope.literal(_as_list(items).length, DType.S32)
 
 
 def _as_list(x: Symbolic) -> Stacked:
@@ -78,10 +75,13 @@ def _buffer(scope: Scope, items: Stacked, shape: Symbolic) -> Instruction:
     return items.buffer
 
 
-def _position(buffer: Instruction, index: Symbolic) -> Instruction:
+def _position(scope: Scope, node: Node, buffer: Instruction, index: Symbolic) -> Instruction:
     if not buffer.array.dims[0]:
         raise UnsupportedError("an empty list is indexed")
-    return as_scalar(index, DType.S32)
+    site = Site(scope, node.attrs)
+    position = site.in_range(Operand(site, as_scalar(index, DType.S32)), buffer.array.dims[0])
+    scope.record(node, site.checks)
+    return position.instruction
 
 
 LIST_RULES: dict[str, tuple[int, Callable[..., Symbolic]]] = {  # With the number of inputs.

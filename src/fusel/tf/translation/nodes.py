@@ -51,7 +51,8 @@ def _lower(scope: Scope, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
         ]
     except VerifyError as error:
         raise VerifyError(f"{node}: {error}") from None
-    results = lowering.lower(scope, node, arrays, scope.known)
+    results, checks = lowering.lower(scope, node, arrays)
+    scope.record(node, checks)
     for number in reversed(lowering.writes + generator):
         scope.variables[as_handle(inputs[number])] = results.pop()
     return list(results)
@@ -60,11 +61,11 @@ def _lower(scope: Scope, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
 def _translate_structure(scope: Scope, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
     if functions := operations.callees(node, scope.library):
         if node.op in operations.WHILE:
-            return translate_while(scope, inline, functions, *inputs)
+            return translate_while(scope, functions, *inputs)
         if node.op in operations.IF:
-            return translate_if(scope, inline, functions, *inputs)
+            return translate_if(scope, functions, *inputs)
         if node.op in operations.CASE:
-            return translate_case(scope, inline, functions, *inputs)
+            return translate_case(scope, functions, *inputs)
         return inline(scope, functions[0], inputs)
     match node.op, inputs:
         case "ReadVariableOp", [handle]:

@@ -1,16 +1,16 @@
 """One HLO computation under construction, and the forms that a graph's values take in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fusel.errors import UnsupportedError, VerifyError
-from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.formula import Term
+from fusel.hlo.build.known import constant_value
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.shape import Dims, Shape
-from fusel.tf.graph import Function, Library
-from fusel.tf.lowerings import constant_value
-from fusel.tf.lowerings.site import Known
+from fusel.tf.graph import Function, FunctionRef, Library, Node
+from fusel.tf.lowerings.site import Check, Tracer
 from fusel.tf.values import PartialDims
 
 
@@ -32,14 +32,45 @@ class Stacked:
 
 
 Symbolic = Instruction | Handle | Stacked
+# The first check that failed: its number among the messages, or 0, and the value to show. As two variables,
+# these pass through loops and branches like any other.
+FAULT = (Handle(-1), Handle(-2))
 
 
-class Scope(Builder):
-    def __init__(self, name: str, library: Library) -> None:
+class Scope(Tracer):
+    def __init__(
+        self, name: str, library: Library, messages: list[tuple[str, str]], inline: "Inliner"
+    ) -> None:
         super().__init__(Computation(name))
         self.library = library
-        self.known: Known = {}
+        self.inline = inline
+        self.messages = messages  # Of the whole module's checks, each with its node.
         self.variables: dict[Handle, Instruction] = {}  # The current value of each.
+
+    def scalar_function(self, reference: FunctionRef, dtypes: Sequence[DType]) -> Computation:
+        function = self.library.get(reference.name)
+        if function is None or len(function.parameters) != len(dtypes):
+            raise VerifyError(f"the library has no function '{reference.name}' of {len(dtypes)} scalars")
+        inner = Scope(function.name, self.library, [], self.inline)
+        inner.variables = dict.fromkeys(FAULT, inner.full(Shape(DType.S64), 0))
+        parameters = [inner.parameter(number, Shape(dtype)) for number, dtype in enumerate(dtypes)]
+        results = list(map(as_array, self.inline(inner, function, parameters)))
+        inner.computation.root = results[0] if len(results) == 1 else inner.pack(results)
+        return inner.computation
+
+    def record(self, node: Node, checks: Iterable[Check]) -> None:
+        for check in checks:
+            self.messages.append((str(node), check.message))
+            number = Term(self, self.variables[FAULT[0]])
+            is_first = (number.equals(0) & Term(self, check.failed)).instruction
+            for handle, new in zip(
+                FAULT, (number.like(len(self.messages)).instruction, check.value), strict=True
+            ):
+                self.variables[handle] = self.select(is_first, new, self.variables[handle])
+
+    def is_sound(self) -> Term:
+        """Whether no check has failed so far."""
+        return Term(self, self.variables[FAULT[0]]).equals(0)
 
     def value_of(self, x: Instruction) -> Array | None:
         return constant_value(x, self.known)
