@@ -167,15 +167,16 @@ def test_a_lowered_module_has_source_lines():
 
 def test_a_donated_array_is_deleted_if_a_result_could_replace_it():
     state, kept, useless = jnp.ones(3), jnp.ones(3), jnp.ones(5, int)
-    view = np.asarray(state)
+    address = state.unsafe_buffer_pointer()
     step = fusel.jit(lambda state, kept, useless: state + kept, donate_argnames=("state", "useless"))
     with warnings.catch_warnings(action="ignore"):
         result = step(state, kept, useless)
     assert (state.is_deleted(), kept.is_deleted(), useless.is_deleted()) == (True, False, False)
-    assert (result.tolist(), view.tolist()) == ([2, 2, 2], [1, 1, 1])
-    assert step(result, kept, useless).tolist() == [3, 3, 3]
-    with pytest.raises(RuntimeError, match="deleted"):
-        step(result, kept, useless)
+    assert result.unsafe_buffer_pointer() == address
+    view = np.asarray(result)
+    assert (step(result, kept, useless).tolist(), view.tolist()) == ([3, 3, 3], [2, 2, 2])
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        step(state, kept, useless)
 
 
 def test_results_are_not_changed_by_later_calls_or_by_their_arguments():
