@@ -175,6 +175,8 @@ def from_jax():
     """`XlaCallModule` with sizes left open, a loop, and two platforms."""
     import jax
     from jax.experimental import jax2tf
+    from jaxlib.mlir.dialects import stablehlo
+    from tensorflow.core.protobuf import saved_model_pb2
 
     def apply(w, x):
         _, sums = jax.lax.scan(lambda h, row: (jax.numpy.tanh(h + row),) * 2, x[0], x)
@@ -194,7 +196,19 @@ def from_jax():
         scores, means = converted(module.w, x + 1)
         return {"scores": scores * 2, "means": means}
 
-    return saved(module, serve, [{"x": normal(*dims, 3)} for dims in ((2, 3), (5, 7), (6, 8), (5, 8))])
+    def save_for_older_jax(path):
+        tf.saved_model.save(module, path, serve)
+        file = Path(path, "saved_model.pb")
+        model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+        for function in model.meta_graphs[0].graph_def.library.function:
+            for attribute in (
+                node.attr["module"] for node in function.node_def if node.op == "XlaCallModule"
+            ):
+                plain = stablehlo.deserialize_portable_artifact_str(attribute.s)
+                attribute.s = stablehlo.serialize_portable_artifact_str(plain, "1.10.0")
+        file.write_bytes(model.SerializeToString())
+
+    return save_for_older_jax, ([{"x": normal(*dims, 3)} for dims in ((2, 3), (5, 7), (6, 8), (5, 8))])
 
 
 def v1_scan():
