@@ -12,6 +12,8 @@ from support.random_programs.shrink import shrink
 from fusel.backends.cpu import link
 from fusel.compiler.compilation import Compilation
 from fusel.hlo import ops
+from fusel.hlo.attributes import Weight
+from fusel.hlo.build.builder import Builder
 from fusel.hlo.text.parser import parse_hlo
 
 NEGATION = Case(
@@ -38,6 +40,22 @@ def test_a_program_that_is_linked_in_pieces_gives_the_same_result(seed, monkeypa
     monkeypatch.setattr(link, "_LONGEST_SEQUENCE", 1)
     monkeypatch.setattr(link, "_PIECE_THUNKS", 1 + seed % 3)
     assert find_fault(generate(seed)) is None
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_program_whose_arguments_are_weights_gives_the_same_result(seed, monkeypatch):
+    case = generate(seed)
+
+    def compile_with_weights(module, *rest, verify):
+        twin = replace(module.clone(), weights=tuple(case.arguments))
+        for x in twin.entry.parameters:
+            if (x.attrs.number + seed) % 4:
+                weight = Builder(twin.entry).emit(ops.WEIGHT, attrs=Weight(x.attrs.number), shape=x.shape)
+                twin.entry.replace_uses(x, weight)
+        return Compilation(twin, *rest, verify=verify)
+
+    monkeypatch.setattr(check, "Compilation", compile_with_weights)
+    assert find_fault(case) is None
 
 
 def test_a_seed_decides_the_program_and_its_arguments():
