@@ -6,7 +6,7 @@ elementwise operations, selects, reductions and data movement. Any other passes 
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +126,7 @@ class _Tracer:
         values = {x: [next(pending) for _ in x.shape.leaves] for x in computation.parameters}
         for x in order:
             operands = [leaf for operand in x.operands for leaf in values[operand]]
-            values[x] = self._run(x, operands, called_from(x.metadata, caller), trips)
+            values[x] = self._run(x, operands, _within(x.metadata, caller), trips)
             for operand in x.operands:
                 if last_users[operand] is x and operand is not computation.root:
                     values.pop(operand, None)
@@ -218,6 +218,20 @@ class _Tracer:
             is_aligned = x.op is ops.REDUCE or (x.op.is_elementwise and marks.shape == value.shape)
             first = np.minimum(first, marks if is_aligned else marks.min())
         return first
+
+
+def _within(own: Metadata | None, caller: Metadata | None) -> Metadata | None:
+    """In a called function, JAX's names leave out the path to the call, which tells a gradient."""
+    placed = called_from(own, caller)
+    if (
+        placed
+        and caller
+        and placed is not caller
+        and caller.op_name
+        and not placed.op_name.startswith("jit(")
+    ):
+        return replace(placed, op_name=f"{caller.op_name}/{placed.op_name}")
+    return placed
 
 
 def _marks_of(each: _Marked) -> Array:

@@ -10,7 +10,9 @@ from pathlib import PurePath
 
 from fusel.hlo.module import Metadata, Place
 
-_INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]|[\\/]lib[\\/]python3\.\d+t?[\\/]|^<frozen ")
+_INSTALLED = re.compile(
+    r"[\\/](?:site|dist)-packages[\\/]|[\\/]lib[\\/]python3\.\d+t?[\\/]|^<frozen |/bin/fusel$"
+)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

@@ -95,7 +95,7 @@ def _describe(origin: Origin, caller: Metadata | None) -> str:
     x, cited = origin.instruction, called_from(origin.metadata, caller) or Metadata()
     names = FileNames(frame.path for frame in cited.frames)
     operation = x.attrs.custom_call_target if x.op is ops.CUSTOM_CALL else x.op.name
-    made_by = f" ({cited.op_name})" if cited.op_name else ""
+    made_by = f" ({_abridged(cited.op_name)})" if cited.op_name else ""
     part = " in the gradient of this line" if "transpose(" in cited.op_name else ""
     lines = [f"{names.cite(cited.place) or cited.op_name or x.name}: error: a NaN is made{part}"]
     if text := source_line(cited.place):
@@ -112,6 +112,11 @@ def _describe(origin: Origin, caller: Metadata | None) -> str:
         shown = [names.cite(frame) for frame in frames[:_MOST_SHOWN_FRAMES]]
         lines.append(f"  stack:     {' < '.join(shown)}{' < ...' * (len(frames) > len(shown))}")
     return printable("\n".join(lines))
+
+
+def _abridged(op_name: str) -> str:
+    parts = op_name.split("/")
+    return "/".join([*parts[:2], "...", *parts[-2:]] if len(parts) > 5 else parts)
 
 
 def _operand(origin: Origin, value: Array) -> str:
