@@ -20,8 +20,9 @@ from fusel.passes.recompute import recompute_huge_values
 from fusel.passes.rewrite import RuleSet, apply_rules
 from fusel.passes.sibling_reductions import join_sibling_reductions
 from fusel.passes.simplify import PREPARE, SIMPLIFY
+from fusel.passes.tiny_products import write_out_tiny_product
 
-_LOOP_RULES = RuleSet([*windows.RULES, *concatenations.RULES, *long_reductions.RULES])
+_LOOP_RULES = RuleSet([write_out_tiny_product, *windows.RULES, *concatenations.RULES, *long_reductions.RULES])
 
 
 def refuse_unsupported(module: Module) -> bool:
