@@ -43,7 +43,7 @@ NEAR_MISSES = {
     "not zeros": lambda s, u, i: s + lax.dynamic_update_slice(jnp.ones_like(s), u, (i[0], 0)),
     "negative zeros": lambda s, u, i: s + lax.dynamic_update_slice(jnp.full_like(s, -0.0), u, (i[0], 0)),
     "a decaying state": lambda s, u, i: s * -0.5 + row(u, i),
-    "most of the state": lambda s, u, i: s + lax.dynamic_update_slice(jnp.zeros_like(s), s[:40], (i[0], 0)),
+    "many single elements": lambda s, u, i: s + jnp.zeros_like(s).at[i[:, None], jnp.arange(WIDTH)].add(u),
 }
 
 

@@ -10,13 +10,13 @@ from fusel.loops.elements import compute_type, element_constant, from_storage, s
 from fusel.loops.elementwise import emit_computation, emit_elementwise
 from fusel.loops.gathers import look_up
 from fusel.loops.indices import Indices
-from fusel.loops.short_rows import interleave
+from fusel.loops.short_rows import LONGEST_INTERLEAVED, interleave, row_pieces
 from fusel.native.builder import Builder
 from fusel.native.types import S32, S64, U32, U64, Type
 from fusel.native.value import Value
 
 Ranges = Mapping[Variable, tuple[Expr, int]]  # A start and a length for each axis.
-WIDEST_SHUFFLED_STRIDE = 4
+WIDEST_SHUFFLED_STRIDE = 8
 CACHE_LINE = 64
 
 
@@ -180,11 +180,12 @@ class Block:
         values = [f.splat(to_storage(point.values[x]), point.lanes) for x in access.operands[: access.length]]
         address = self._bound(access, point)
         first, stride = self._progression(access, address)
-        if point.lanes == 1 or stride == 1:
+        if point.lanes == 1 or (stride == 1 and access.length <= LONGEST_INTERLEAVED):
             self._store_interleaved(access, values, first * access.length)
             return
-        for lane, place in enumerate(self._lane_addresses(access, address * access.length, point.lanes)):
-            f.store(f.pack([f.lane(value, lane) for value in values]), place)
+        rows = self._lane_addresses(access, address * access.length, point.lanes)
+        for lane, column, piece in row_pieces(f, values):
+            f.store(piece, rows[lane], column)
 
     def store_all(self, access: ir.Access, values: Sequence[Value], points: Sequence[Point]) -> None:
         """A value for each point of the block. Vectors whose lanes take turns in memory are stored whole."""

@@ -3,30 +3,35 @@
 A loop for each component would store its lanes one by one, and compute again what the components share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fusel.index.expr import constant
 from fusel.loops import ir
-from fusel.loops.transform import merge_axes, substitute
+from fusel.loops.sizes import power_of_two_floor
+from fusel.loops.transform import edges, merge_axes, substitute
 from fusel.native.builder import Builder
 from fusel.native.value import Value
 
-_SHORTEST_VECTOR = 4
+LONGEST_INTERLEAVED = 8  # Longer rows are transposed a square at a time, in fewer shuffles.
+_LONGEST_ROW = 64
+_FEWEST_ROWS = 4
 
 
-def store_whole_rows(stage: ir.Stage, lanes: int) -> ir.Stage:
-    """The stage without its last axis, if the stores run along that and it is short beside `lanes`."""
-    if stage.reduction or stage.is_scatter or not any(1 < axis.extent <= lanes // 2 for axis in stage.axes):
-        return stage
+def with_whole_rows(stage: ir.Stage) -> ir.Stage | None:
+    """The stage without its last axis, if the stores run along that and it is short or in many pieces."""
+    if stage.reduction or stage.is_scatter or len(stage.axes) < 2 or stage.point_count < 2 * _FEWEST_ROWS:
+        return None
     merged = merge_axes(stage)
     if len(merged.axes) < 2:
-        return stage
+        return None
     *_, rows, last = merged.axes
     length, stores = last.extent, [store for store in merged.stores if not isinstance(store, ir.Prefetch)]
-    if length > lanes // 2 or rows.extent < max(_SHORTEST_VECTOR, 2 * length):
-        return stage
+    if length > _LONGEST_ROW or rows.extent < max(_FEWEST_ROWS, min(2 * length, 16)):
+        return None
+    if length > LONGEST_INTERLEAVED and 4 * len(edges(merged).get(last, ())) < length:
+        return None
     if any(store.stride(rows) != length or store.expr % length != last.expr for store in stores):
-        return stage
+        return None
     columns = [substitute(merged, {last: constant(n)}, {last: []}) for n in range(length)]
     whole = [
         first
@@ -55,3 +60,15 @@ def interleave(f: Builder, components: Sequence[Value], lanes: int) -> list[Valu
         assert piece is not None
         pieces.append(piece)
     return pieces
+
+
+def row_pieces(f: Builder, components: Sequence[Value]) -> Iterator[tuple[int, int, Value]]:
+    """Parts of the rows, each with its lane and its first column."""
+    lanes, count = components[0].type.lanes, len(components)
+    side = min(lanes & -lanes, power_of_two_floor(count))
+    for column in (min(column, count - side) for column in range(0, count, side)):
+        for first in range(0, lanes, side):
+            square = [
+                f.shuffle(x, None, range(first, first + side)) for x in components[column : column + side]
+            ]
+            yield from ((first + lane, column, row) for lane, row in enumerate(f.transpose(square)))

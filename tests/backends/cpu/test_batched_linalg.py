@@ -55,7 +55,7 @@ def test_eigenvectors_rebuild_the_matrix(n, dtype, width):
     assert_orthonormal(vectors)
 
 
-@pytest.mark.parametrize(("m", "n", "dtype"), [(3, 3, "f4"), (2, 5, "f8"), (19, 12, "f4")])
+@pytest.mark.parametrize(("m", "n", "dtype"), [(3, 3, "f4"), (2, 5, "f8"), (19, 16, "f4")])
 def test_singular_vectors_rebuild_the_matrix(m, n, dtype):
     a = hard_matrices(m, n, dtype)
     u, s, vt = run(lambda a: jnp.linalg.svd(a, full_matrices=False), a)

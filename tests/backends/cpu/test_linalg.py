@@ -90,9 +90,9 @@ svd_by_qr = partial(linalg.svd, algorithm=linalg.SvdAlgorithm.QR)
 
 # For each routine, a function that calls it and its arguments for a type.
 PROGRAMS = {
-    "potrf": (cholesky, lambda t: [dominant(t, 2, 35, 35)]),
-    "getrf": (linalg.lu, matrices(2, 35, 9)),
-    "trsm": (linalg.triangular_solve, lambda t: [dominant(t, 2, 35, 35), normal(t, 2, 3, 35)]),
+    "potrf": (cholesky, lambda t: [dominant(t, 2, 51, 51)]),
+    "getrf": (linalg.lu, matrices(2, 51, 9)),
+    "trsm": (linalg.triangular_solve, lambda t: [dominant(t, 2, 51, 51), normal(t, 2, 3, 51)]),
     "geqrf": (primitives.geqrf, matrices(2, 5, 9)),
     "geqp3": (primitives.geqp3, lambda t: [normal(t, 2, 6, 5), np.int32([[0, 0, 0, 0, 0], [0, 1, 0, 7, 0]])]),
     "orgqr": (linalg.householder_product, lambda t: [normal(t, 2, 7, 5), normal(t, 2, 3) / 4]),
@@ -195,7 +195,7 @@ def test_eigh_ignores_nan_in_the_other_triangle(check):
     check(lambda a: (eigh(a), eigh(a.T, lower=False)), a)
 
 
-@pytest.mark.parametrize("n", [3, 12, 40])
+@pytest.mark.parametrize("n", [3, 12, 50])
 def test_failed_factorisations_agree_with_xla(n, check):
     a = dominant(np.float32, 3, n, n)
     a[1, 1, 1], a[2, :, 1] = -1, 0
@@ -235,7 +235,7 @@ def test_small_lu_takes_the_first_largest_pivot_and_reports_the_first_zero(n):
 @pytest.mark.parametrize("lower", ["true", "false"])
 @pytest.mark.parametrize(
     ("type", "dtype", "n"),
-    [("f32", "f4", 1), ("f32", "f4", 5), ("f64", "f8", 19), ("f32", "f4", 33), ("c64", "c8", 3)],
+    [("f32", "f4", 1), ("f32", "f4", 5), ("f64", "f8", 19), ("f32", "f4", 49), ("c64", "c8", 3)],
 )
 def test_cholesky_clears_the_other_triangle_and_fails_as_nan(type, dtype, n, lower):
     shape = f"{type}[4,{n},{n}]"
@@ -259,7 +259,7 @@ def test_cholesky_clears_the_other_triangle_and_fails_as_nan(type, dtype, n, low
         ("f32", "f4", 3, 21, "false"),
         ("f64", "f8", 11, 3, "true"),
         ("f32", "f4", 9, 1, "false"),
-        ("f32", "f4", 33, 1, "false"),
+        ("f32", "f4", 49, 1, "false"),
         ("c64", "c8", 4, 3, "false"),
     ],
 )
@@ -326,4 +326,4 @@ def test_a_lapack_with_64_bit_integers_gives_the_same(function, check, monkeypat
         return [ctypes.cast(library[f"scipy_{name}_64_"], ctypes.c_void_p).value for name in names]
 
     monkeypatch.setitem(globals(), "lapack_table", table)
-    assert check(function, dominant(np.float64, 40, 40) + 3 * np.eye(40)[::-1] * (function is linalg.lu))
+    assert check(function, dominant(np.float64, 50, 50) + 3 * np.eye(50)[::-1] * (function is linalg.lu))

@@ -45,6 +45,7 @@ CASES = {
     "transpose": (lambda x: x.T + 1, (301, 203)),
     "interleaving": (lambda x: jnp.stack([x[:, ::2], -x[:, 1::2]], -1)[:, ::-1], (41, 70)),
     "short rows": (lambda x: (jnp.stack([x, -x, x * x], -1), jnp.stack([x.T > 0] * 5, -1)), (7, 37)),
+    "rows in pieces": (lambda x: jnp.stack([x + n for n in range(11)], -1), (45,)),
     "many pieces": (lambda x: jnp.concatenate([x[:, :n] * n for n in range(1, 20)], 1), (9, 20)),
     "pooling": (lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (5, 3), (2, 2), "SAME"), (33, 47)),
     "frames": (lambda x: x[jnp.arange(90)[:, None] * 7 + jnp.arange(75)], (700,)),

@@ -1,7 +1,7 @@
 """Writes the loop nest of a stage, as its schedule lays it out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.points import Block, Memory, Point, Ranges, vector_pieces
 from fusel.loops.reducers import Reducer
-from fusel.loops.short_rows import store_whole_rows
+from fusel.loops.short_rows import LONGEST_INTERLEAVED, with_whole_rows
 from fusel.loops.sizes import ceiling
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
 from fusel.loops.words import in_words
@@ -26,7 +26,7 @@ Accumulators = dict[tuple[int, ...], list[list[function.Variable]]]  # By result
 
 def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel: Callable[[], Value]) -> None:
     """`panel` gives the memory for a packed operand."""
-    for region in cut_at_edges(store_whole_rows(stage, cpu.lanes)):
+    for region in _regions(stage, cpu, repeats):
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel)
         if region.reduction:
             nest.emit_reduction()
@@ -37,6 +37,20 @@ def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, repeats: float, panel:
                     _Nest(memory, merge_axes(part), cpu, chunk_repeats, panel).emit_stores()
         else:
             nest.emit_stores()
+
+
+def _regions(stage: ir.Stage, cpu: Cpu, repeats: float) -> Iterable[ir.Stage]:
+    """Short rows are stored whole, if the search finds that quicker than a loop for each piece."""
+    if (rows := with_whole_rows(stage)) is None:
+        return cut_at_edges(stage)
+    apart, whole = list(cut_at_edges(stage)), list(cut_at_edges(rows))
+    lengths = (store.length for store in rows.stores if isinstance(store, ir.RowStore))
+    shuffles = sum(n * min(n, LONGEST_INTERLEAVED) / 2 for n in lengths) * rows.point_count / cpu.lanes
+    before, after = (
+        sum(choose_schedule(merge_axes(region), cpu, repeats).cycles for region in regions)
+        for regions in (apart, whole)
+    )
+    return whole if after + shuffles / cpu.issue_width < before else apart
 
 
 class _Nest:

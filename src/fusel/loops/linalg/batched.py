@@ -32,7 +32,8 @@ _ALGORITHMS = {
     "gesdd": _Algorithm(decompose_singular, 20, 200),
     "gesvd": _Algorithm(decompose_singular, 20, 200),
 }
-_SIDE_PER_LANE = 12  # LAPACK's own vectors run along a side, and overtake one busy lane at about this length.
+_LARGEST_GROUP_BYTES = 640 << 10  # Of one operand. It has to stay in the second level of cache.
+_SIDE_PER_LANE = 16  # LAPACK's own vectors run along a side, and overtake one busy lane at about this length.
 _FEWEST_LANES = 4  # To beat the generated code whose vectors run along rows.
 _MOST_LOCAL_BYTES = 16 << 20
 _LONGEST_PAIRED_SIDE = 16  # Up to here two registers of members fit the cache, and hide each other's latency.
@@ -48,7 +49,11 @@ def runs_across_batch(call: LapackCall, target: Target) -> bool:
         return busy_lanes > 1 and busy_lanes * sum(x.byte_size for x in call.operands) <= _MOST_LOCAL_BYTES
     if is_small(call) and busy_lanes < _FEWEST_LANES:
         return False
-    return max(call.operands[0].dims) <= _SIDE_PER_LANE * busy_lanes
+    matrix = call.operands[0]
+    return (
+        max(matrix.dims) <= _SIDE_PER_LANE * busy_lanes
+        and matrix.byte_size * busy_lanes <= _LARGEST_GROUP_BYTES
+    )
 
 
 def batched_kernel(call: LapackCall, target: Target) -> Kernel:

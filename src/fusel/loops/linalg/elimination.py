@@ -36,9 +36,8 @@ def factor_cholesky(group: Group) -> None:
         group.write_each(1, info.get())
     else:
         has_failed = info.get().ne(0) | ~(upper[n - 1, n - 1] > 0)
-        for i in span(f, 0, n):
-            for j in span(f, 0, n):
-                upper[i, j] = f.select(has_failed, math.nan, f.select(j < i, 0, upper[i, j]))
+        for i, j in upper.places():
+            upper[i, j] = f.select(has_failed, math.nan, f.select(j < i, 0, upper[i, j]))
     group.write(0, a)
 
 

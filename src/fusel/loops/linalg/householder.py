@@ -56,9 +56,8 @@ class Reflections:
     def multiply_out(self, count: int, product: Matrix) -> None:
         """The leading columns of the product of the first `count`."""
         f = self.group.f
-        for i in span(f, 0, product.rows):
-            for j in span(f, 0, product.columns):
-                product[i, j] = i.eq(j).to(product.type)
+        for i, j in product.places():
+            product[i, j] = i.eq(j).to(product.type)
         for k in span(f, count - 1, -1, -1):
             self.apply(k, product, k + self.shift)
 

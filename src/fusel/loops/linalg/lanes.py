@@ -19,6 +19,7 @@ from fusel.native.builder import Builder
 from fusel.native.types import Type
 from fusel.native.value import Operand, Value
 
+_CONFLICTING_STRIDE = 16  # A column of such rows would fall into few sets of the cache.
 _MOST_COLUMNS = 4
 _LONGEST_SIDE = 8  # Of the squares that are transposed in registers.
 
@@ -32,7 +33,7 @@ def span(f: Builder, start: Index, stop: Index, step: int = 1) -> Iterator[Value
 
 @dataclass(frozen=True)
 class Matrix:
-    """In local memory, with a vector for each element. One index alone counts through a dense matrix."""
+    """In local memory, with a vector for each element. A single column takes a single index."""
 
     pointer: Value
     type: Type
@@ -43,6 +44,10 @@ class Matrix:
     @property
     def transposed(self) -> Matrix:
         return replace(self, rows=self.columns, columns=self.rows, strides=self.strides[::-1])
+
+    def places(self) -> Iterator[tuple[Value, Value]]:
+        f = self.pointer.function
+        return ((i, j) for i in span(f, 0, self.rows) for j in span(f, 0, self.columns))
 
     def swap_columns(self, first: Index, second: Index, where: Value) -> None:
         f = where.function
@@ -82,8 +87,9 @@ class Group:
 
     def matrix(self, rows: int, columns: int = 1, element: Type | None = None) -> Matrix:
         type = self.type.of(element or self.type)
-        pointer = self._frame.local(rows * columns * type.lanes * type.element_bytes)
-        return Matrix(pointer, type, rows, columns, (columns, 1))
+        stride = columns + (columns % _CONFLICTING_STRIDE == 0)
+        pointer = self._frame.local(rows * stride * type.lanes * type.element_bytes)
+        return Matrix(pointer, type, rows, columns, (stride, 1))
 
     def number(self, value: float) -> Value:
         return self.f.constant(self.type, value)
@@ -108,7 +114,7 @@ class Group:
         return matrix
 
     def write(self, result: int, matrix: Matrix) -> None:
-        """`matrix` is dense, in the result's order."""
+        """`matrix` is in the result's order, and not a transposed view."""
         shape = self.call.results[result]
         for type, members, elements in self._squares(self._frame.results[result], shape, matrix):
             for place, value in zip(
@@ -127,12 +133,21 @@ class Group:
     ) -> Iterator[tuple[Type, list[Value], list[Value]]]:
         """Squares of members by elements: their rows in the buffer, and their columns in the matrix."""
         f, lanes, count = self.f, self.type.lanes, shape.element_count
-        side = power_of_two_floor(min(count, lanes, _LONGEST_SIDE))
+        run = count if matrix.strides[0] == matrix.columns else matrix.columns
+        side = power_of_two_floor(min(run, lanes, _LONGEST_SIDE))
         type = matrix.type.vector(side)
-        with f.loop(0, lanes, side) as lane, overlapping_loop(f, 0, count, side) as element:
+        with (
+            f.loop(0, lanes, side) as lane,
+            f.loop(0, count // run) as row,
+            overlapping_loop(f, 0, run, side) as element,
+        ):
             members = [f.minimum(self._first + lane + n, self.call.count - 1) for n in range(side)]
+            corner = (row * matrix.strides[0] + element) * lanes + lane
             yield (
                 type,
-                [f.address(f.address(buffer, member * count, type), element, type) for member in members],
-                [f.address(matrix.pointer, (element + n) * lanes + lane, type) for n in range(side)],
+                [
+                    f.address(f.address(buffer, member * count, type), row * run + element, type)
+                    for member in members
+                ],
+                [f.address(matrix.pointer, corner + n * lanes, type) for n in range(side)],
             )

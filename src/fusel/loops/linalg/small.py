@@ -26,7 +26,7 @@ from fusel.native.target import Target
 from fusel.native.types import S32, S64
 from fusel.native.value import Value
 
-_LARGEST = 32
+_LARGEST = 48
 _NARROWEST_VECTOR_BYTES = 16
 _STEP_CYCLES = 12  # A division, which each column waits for.
 

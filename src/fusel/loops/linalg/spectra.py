@@ -78,11 +78,11 @@ class _Band:
         self.diagonal, self.beside = group.matrix(self.n), group.matrix(self.n + 1)
         self.rounding = float(group.limits.eps) / 2
         largest, zero = f.variable(group.number(0)), f.variable(group.number(0))
-        for i in span(f, 0, a.rows * a.columns):
+        for i in a.places():
             largest.set(f.maximum(group.size(a[i]), largest.get()))
             zero.set(zero.get() + a[i] * 0)
         self.is_finite, self.scale = zero.get().eq(0), group.power_of_two(largest.get())
-        for i in span(f, 0, a.rows * a.columns):
+        for i in a.places():
             a[i] = f.select(self.is_finite, a[i] * (1 / self.scale), 0)
         self.info = f.variable(f.select(self.is_finite, f.constant(S32, 0), -1))
 
@@ -149,8 +149,8 @@ class _Band:
                 _negate_column(vectors, k, total.get() < 0)
         for number, matrix in (results | {values: self.diagonal}).items():
             with f.when(~f.all(self.is_finite), is_rare=True):
-                for i in span(f, 0, matrix.rows * matrix.columns):
-                    matrix[i] = f.select(self.is_finite, matrix[i], math.nan)
+                for place in matrix.places():
+                    matrix[place] = f.select(self.is_finite, matrix[place], math.nan)
             group.write(number, matrix)
         group.write_each(info, self.info.get())
 

@@ -18,8 +18,8 @@ from fusel.passes.expand.scalar_functions import vectorize
 from fusel.passes.inline import is_elementwise
 from fusel.passes.rewrite import rule
 
-# Top-k spends on each element that it returns about what a sort spends on eight, and as much on each row.
-_SORTED_PER_SELECTED, _ROW_OVERHEAD = 8, 8
+# Top-k spends on each element that it returns about what a sort spends on five, and some on each row.
+_SORTED_PER_SELECTED, _ROW_OVERHEAD = 5, 8
 # The results that hold vectors, by routine.
 _VECTORS = {"syevd": (0,), "gesdd": (2, 3), "gesvd": (2, 3)}
 

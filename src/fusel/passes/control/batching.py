@@ -15,16 +15,16 @@ from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.indexing import read_at
 from fusel.hlo.build.operand import Operand
 from fusel.hlo.module import Instruction, post_order, remove_if_dead
-from fusel.hlo.shape import Dims, Shape
+from fusel.hlo.shape import Shape
 from fusel.passes.control.hoist import find_invariants, hoist_invariants
+from fusel.passes.control.stacking import MOVES, shifted, stacked_attributes
 from fusel.passes.rewrite import rule
 
 _FEWEST_STEPS = 9  # Shorter loops are unrolled.
-_SMALLEST_MATRIX = 1024  # Elements. A smaller one is read from the nearest cache either way.
-_MOST_ROWS = 32  # In one step. More of them share the matrix's loads as well as all steps would.
+_SMALLEST_MATRIX = 64  # Elements. A smaller one stays in registers.
+_MOST_ROWS = 256  # In one step. More of them share the matrix's loads as well as all steps would.
 # The products of all steps may take this much, or this many times the loop's own state.
 _FREE_BYTES, _STATE_MULTIPLE = 8 << 20, 4
-_MOVES = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.SLICE, ops.CONCATENATE, ops.REVERSE)
 
 Steps = tuple[Instruction, int]  # The index that picks an input, and how many there are to pick from.
 
@@ -77,7 +77,7 @@ class _Scan:
         elif x.op is ops.DOT or x.op is ops.REDUCE:
             can_stack = varying == [0] or (varying == [1] and x.op is ops.DOT)
         else:
-            can_stack = x.op in _MOVES or (x.op.is_elementwise and not x.called)
+            can_stack = x.op in MOVES or (x.op.is_elementwise and not x.called)
         found = {self.steps.get(x.operands[n]) for n in varying}
         return found.pop() if can_stack and len(found) == 1 else None
 
@@ -132,7 +132,7 @@ class _Scan:
 
     def _stack(self, x: Instruction, count: int) -> Instruction:
         """`x` at every step, along a new first axis."""
-        b, attrs, shape = self.b, x.attrs, x.array.with_dims((count, *x.array.dims))
+        b, attrs, shape = self.b, stacked_attributes(x, count), x.array.with_dims((count, *x.array.dims))
         if x.op is ops.DYNAMIC_SLICE:
             step = self.steps[x][0]
             axis = x.operands.index(step, 1) - 1
@@ -149,22 +149,14 @@ class _Scan:
             operands = [
                 new
                 if old in self.steps
-                else b.broadcast(old, (count, *old.array.dims), _after(range(old.array.rank)))
+                else b.broadcast(old, (count, *old.array.dims), shifted(range(old.array.rank)))
                 for old, new in zip(x.operands, operands, strict=True)
             ]
-        if isinstance(attrs, at.Dimensions):
-            attrs = at.Dimensions((0,) * (x.op in (ops.TRANSPOSE, ops.BROADCAST)) + _after(attrs.dimensions))
-        elif isinstance(attrs, at.Slice):
-            attrs = at.Slice((0, *attrs.starts), (count, *attrs.limits), (1, *attrs.strides))
-        elif isinstance(attrs, at.Gather):
+        if isinstance(attrs, at.Gather):
             attrs = replace(
-                attrs, offset_dims=_after(attrs.offset_dims), index_vector_dim=attrs.index_vector_dim + 1
+                attrs, offset_dims=shifted(attrs.offset_dims), index_vector_dim=attrs.index_vector_dim + 1
             )
         return b.emit(x.op, *operands, attrs=attrs, called=x.called, shape=shape)
-
-
-def _after(axes: Sequence[int]) -> Dims:
-    return tuple(axis + 1 for axis in axes)
 
 
 def _is_thin(dot: Instruction[at.Dot], side: int) -> bool:
@@ -187,14 +179,14 @@ def _stack_dot(
         place = operands[0].array.rank - len(attrs.lhs_contracting_dims)
         attrs = replace(
             attrs,
-            rhs_contracting_dims=_after(attrs.rhs_contracting_dims),
-            rhs_batch_dims=_after(attrs.rhs_batch_dims),
+            rhs_contracting_dims=shifted(attrs.rhs_contracting_dims),
+            rhs_batch_dims=shifted(attrs.rhs_batch_dims),
         )
     else:
         attrs = replace(
             attrs,
-            lhs_contracting_dims=_after(attrs.lhs_contracting_dims),
-            lhs_batch_dims=_after(attrs.lhs_batch_dims),
+            lhs_contracting_dims=shifted(attrs.lhs_contracting_dims),
+            lhs_batch_dims=shifted(attrs.lhs_batch_dims),
         )
     shape = dot.array.with_dims((*dot.array.dims[:place], count, *dot.array.dims[place:]))
     return Operand(b, b.emit(ops.DOT, *operands, attrs=attrs, shape=shape)).move_axis(place, 0).instruction

@@ -16,7 +16,7 @@ from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction, post_order
 from fusel.hlo.shape import Shape
 
-_LARGEST_SHARE = 0.25  # Patches are passed over up to three times, so from here on the whole is as quick.
+_SCATTERED_PASSES, _SHORTEST_RUN = 2, 16  # A scattered patch costs this many times as much, in whole vectors.
 _FEWEST_BYTES = 1024
 
 
@@ -40,7 +40,7 @@ def addends(x: Instruction) -> Sequence[Instruction]:
 
 
 def patches_of(x: Instruction) -> list[Instruction] | None:
-    """The patches outside which `x` is +0, if they are a small part of it."""
+    """The patches outside which `x` is +0, if they cost less than all of it."""
     if not is_small_part(0, x):
         return None
     found = []
@@ -52,12 +52,22 @@ def patches_of(x: Instruction) -> list[Instruction] | None:
             found.append(part)
         elif not (is_zero(part) or addends(part)):
             return None
-    return found if is_small_part(sum(content(patch).array.element_count for patch in found), x) else None
+    passes = 1.5 if len(found) > 1 else 1  # Several are summed in a spare array first.
+    return found if is_small_part(passes * sum(map(_cost, found)), x) else None
 
 
-def is_small_part(element_count: int, whole: Instruction) -> bool:
+def is_small_part(element_count: float, whole: Instruction) -> bool:
     shape = whole.array
-    return shape.byte_size >= _FEWEST_BYTES and element_count <= _LARGEST_SHARE * shape.element_count
+    return shape.byte_size >= _FEWEST_BYTES and element_count < shape.element_count
+
+
+def _cost(patch: Instruction) -> int:
+    """In elements of a pass over the whole."""
+    shape = content(patch).array
+    if patch.op is not ops.SCATTER:
+        return shape.element_count
+    run = math.prod(shape.dims[axis] for axis in patch.attrs.update_window_dims)
+    return _SCATTERED_PASSES * shape.element_count * max(1, _SHORTEST_RUN // max(1, run))
 
 
 def _only_surrounds(padding: at.Padding) -> bool:

@@ -6,6 +6,7 @@ so that each lane is a member. Only arrays that nothing but stages touch may hav
 gets a copy at each end, which fuses away.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -18,7 +19,9 @@ from fusel.passes.fusion.outline import fusible_computations
 
 _SHORTEST_VECTOR = 8  # Fewer neighbours than this waste most of one.
 _LONGEST_MEMBER_AXIS = 64  # A longer axis fills vectors by itself.
+_LARGEST_MEMBER, _LARGEST_VOTER = 4096, 256  # Elements.
 _FEWEST_VOTES = 4
+_VOTERS = (ops.DOT, ops.REDUCE, ops.CONCATENATE)  # Beside elementwise operations.
 
 
 class Layouts:
@@ -45,13 +48,14 @@ class Layouts:
         return Shape(shape.dtype, shape.dims, (*reversed(range(shape.rank - 1)), shape.rank - 1))
 
 
-def _is_small_member(shape: Shape, batch_axis: int) -> bool:
-    return all(dim <= _LONGEST_MEMBER_AXIS for axis, dim in enumerate(shape.dims) if axis != batch_axis)
+def _is_small_member(shape: Shape, batch_axis: int, most: int = _LARGEST_MEMBER) -> bool:
+    member = [dim for axis, dim in enumerate(shape.dims) if axis != batch_axis]
+    return max(member) <= _LONGEST_MEMBER_AXIS and math.prod(member) <= most
 
 
 def _find_batch(computation: Computation) -> int | None:
     """The first axis of most arrays, if their rows are mostly short."""
-    arrays = [x.shape for x in computation.instructions if x.op.is_elementwise or x.op is ops.DOT]
+    arrays = [x.shape for x in computation.instructions if x.op.is_elementwise or x.op in _VOTERS]
     shapes = [shape for shape in arrays if isinstance(shape, Shape) and shape.rank > 1]
     votes = Counter(shape.dims[0] for shape in shapes if _has_short_rows(shape))
     for batch, count in votes.most_common(1):
@@ -62,7 +66,7 @@ def _find_batch(computation: Computation) -> int | None:
 
 def _has_short_rows(shape: Shape) -> bool:
     row = next((dim for dim in reversed(shape.dims[1:]) if dim > 1), 1)
-    return row < _SHORTEST_VECTOR <= shape.dims[0] and _is_small_member(shape, 0)
+    return row < _SHORTEST_VECTOR <= shape.dims[0] and _is_small_member(shape, 0, _LARGEST_VOTER)
 
 
 def _joins_components(x: Instruction) -> bool:

@@ -6,7 +6,7 @@ trips depend on the data it goes on until all members are done. Both sides of a 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusel.analysis.trip_count import counter_step, is_invariant, loop_test, trip_count
 from fusel.hlo import attributes as at
@@ -15,6 +15,7 @@ from fusel.hlo.build.builder import Builder, build_computation
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Computation, Instruction, post_order
 from fusel.hlo.shape import Shape, TupleShape
+from fusel.passes.control.stacking import can_stack, shifted, stacked_attributes
 from fusel.passes.inline import CONTROL_FLOW
 from fusel.passes.parallel.building import MOST_TRIPS, number
 from fusel.passes.parallel.slots import Slot, Trips
@@ -56,10 +57,6 @@ def vectorise_trips(b: Builder, loop: Instruction) -> Instruction | None:
     except _UnsuitedError:
         return None
     return last_state(b, trips, outputs)
-
-
-def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis + 1 for axis in axes)
 
 
 class _Lanes:
@@ -127,30 +124,10 @@ class _Lanes:
         leaves = tuple(leaf.with_dims((self.count, *leaf.dims)) for leaf in x.shape.leaves)
         shape = TupleShape(leaves) if isinstance(x.shape, TupleShape) else leaves[0]
         wide = [*map(self._spread, operands[:arrays]), *scalars]
-        twin = self.b.emit(x.op, *wide, attrs=self._attributes(x), called=x.called, shape=shape)
+        _require(can_stack(x))
+        twin = self.b.emit(x.op, *wide, attrs=stacked_attributes(x, self.count), called=x.called, shape=shape)
         twin.name = x.name
         return twin
-
-    def _attributes(self, x: Instruction) -> Any:
-        match x.op, x.attrs:
-            case ops.BROADCAST | ops.TRANSPOSE, at.Dimensions(axes):
-                return at.Dimensions((0, *_shifted(axes)))
-            case ops.CONCATENATE | ops.REVERSE | ops.REDUCE, at.Dimensions(axes):
-                return at.Dimensions(_shifted(axes))
-            case ops.SLICE, at.Slice(starts, limits, strides):
-                return at.Slice((0, *starts), (self.count, *limits), (1, *strides))
-            case ops.PAD, at.Padding(low, high, interior):
-                return at.Padding((0, *low), (0, *high), (0, *interior))
-            case ops.DOT, at.Dot(lhs, rhs, lhs_batch, rhs_batch):
-                return replace(
-                    x.attrs,
-                    lhs_contracting_dims=_shifted(lhs),
-                    rhs_contracting_dims=_shifted(rhs),
-                    lhs_batch_dims=(0, *_shifted(lhs_batch)),
-                    rhs_batch_dims=(0, *_shifted(rhs_batch)),
-                )
-        _require(x.op.is_elementwise or x.op in (ops.RESHAPE, ops.DYNAMIC_UPDATE_SLICE))
-        return x.attrs
 
     def _slice(self, x: Instruction, operand: _Value, starts: Sequence[_Value]) -> Instruction:
         b, sizes = self.b, x.array.dims
@@ -184,18 +161,18 @@ class _Lanes:
     def _gather(self, operand: _Value, indices: Instruction, attrs: at.Gather) -> Instruction:
         attrs = replace(
             attrs,
-            offset_dims=_shifted(attrs.offset_dims),
+            offset_dims=shifted(attrs.offset_dims),
             index_vector_dim=attrs.index_vector_dim + 1,
-            start_indices_batching_dims=_shifted(attrs.start_indices_batching_dims),
+            start_indices_batching_dims=shifted(attrs.start_indices_batching_dims),
             indices_are_sorted=False,
         )
         if operand.varies:
             attrs = replace(
                 attrs,
-                collapsed_slice_dims=_shifted(attrs.collapsed_slice_dims),
-                start_index_map=_shifted(attrs.start_index_map),
+                collapsed_slice_dims=shifted(attrs.collapsed_slice_dims),
+                start_index_map=shifted(attrs.start_index_map),
                 slice_sizes=(1, *attrs.slice_sizes),
-                operand_batching_dims=(0, *_shifted(attrs.operand_batching_dims)),
+                operand_batching_dims=(0, *shifted(attrs.operand_batching_dims)),
                 start_indices_batching_dims=(0, *attrs.start_indices_batching_dims),
             )
         return self.b.emit(ops.GATHER, operand.array, indices, attrs=attrs)

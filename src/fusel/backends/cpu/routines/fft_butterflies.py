@@ -18,7 +18,7 @@ from fusel.native.builder import Builder
 from fusel.native.types import POINTER, S64, Type
 from fusel.native.value import Value
 
-LARGEST_PRIME = 100  # Above this, a convolution is cheaper than a butterfly that is quadratic in its radix.
+LARGEST_PRIME = 200  # Above this, a convolution is cheaper than a butterfly that is quadratic in its radix.
 _LARGEST_UNROLLED = 7
 
 
