@@ -21,6 +21,7 @@ from fusel.loops.sizes import ceiling
 from fusel.passes.parallel.independence import Part
 from fusel.passes.parallel.regions import Region
 
+_PATCHING = (ops.DYNAMIC_SLICE, ops.GATHER, ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER)
 _THREADS = (1, 1, 2, 2, 4, 16, 64)  # A size is judged by its times on these.
 _TOLERANCE = 1.1  # How much longer one thread may take.
 # Where the data decide. Chunks of a loop that runs once cost little if it is brief, and else save much.
@@ -79,6 +80,7 @@ class _Cost:
             float
         )  # For each vector of an array of these bytes.
         self.stored: Counter[bool] = Counter()  # Bytes that each trip passes over.
+        self.patched: Counter[bool] = Counter()  # Those of which it only reads and writes windows.
         self.own_stages, self.latency = 1, 0.0
         self.inner = [_Cost(inner, machine) for inner in region.inner.values()]
         self.trips = (
@@ -95,7 +97,8 @@ class _Cost:
                 ready[part] = delay + max((ready[source] for source in region.sources(part)), default=0)
                 is_streamed = all(user.op in (ops.DYNAMIC_SLICE, ops.GATHER, ops.TUPLE) for user in x.users)
                 if (k := state_index(x)) is not None and k not in in_place and not is_streamed:
-                    self.stored[axis is not None] += x.shape.byte_size
+                    is_patched = all(user.op in _PATCHING and user.operands[0] is x for user in x.users)
+                    (self.patched if is_patched else self.stored)[axis is not None] += x.shape.byte_size
             self.latency = max(self.latency, *ready.values(), 0)
 
     def _add(self, x: Instruction, axis: int | None, region: Region) -> float:
@@ -134,7 +137,8 @@ class _Cost:
 
     def footprint(self, size: int) -> float:
         """In bytes, of the chunk's own arrays."""
-        return self.stored[True] * size / self.count + sum(inner.footprint(size) for inner in self.inner)
+        own = self.stored[True] + self.patched[True]
+        return own * size / self.count + sum(inner.footprint(size) for inner in self.inner)
 
     def cycles(self, size: int) -> float:
         machine, share = self.machine, size / self.count
