@@ -34,15 +34,22 @@ class _Program:
     capacities: dict[int, tuple[int, ...]]  # Of the parameters that are padded, by number.
     volume: int
     axes: list[int]  # The places of those variables that are dims.
+    # Padded arguments are kept, since fresh pages cost more than the copy. Each thread takes its own set.
+    idle_buffers: list[dict[int, Array]] = field(default_factory=list)
 
     def run(self, arguments: Sequence[Value], numbers: Sequence[int], dims: Any) -> Sequence[Value]:
         def execute(*arrays: Array) -> list[Array]:
             padded = list(arrays)
-            for number, capacity in self.capacities.items():
-                if arrays[number].shape != capacity:
-                    padded[number] = np.zeros(capacity, arrays[number].dtype)
-                    padded[number][tuple(map(slice, arrays[number].shape))] = arrays[number]
+            try:
+                buffers = self.idle_buffers.pop()
+            except IndexError:
+                buffers = {n: np.zeros(capacity, arrays[n].dtype) for n, capacity in self.capacities.items()}
+            for number, buffer in buffers.items():
+                if arrays[number].shape != buffer.shape:
+                    buffer[tuple(map(slice, arrays[number].shape))] = arrays[number]
+                    padded[number] = buffer
             results = self.execute(*padded, np.array([numbers[place] for place in self.places], np.int64))
+            self.idle_buffers.append(buffers)
             return [
                 x if x.shape == own else np.ascontiguousarray(x[tuple(map(slice, own))])
                 for x, own in zip(results, dims, strict=True)
