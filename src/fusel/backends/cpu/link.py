@@ -8,8 +8,10 @@ parallel thunk share one more function, which is linked in the same way and laun
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import accumulate, groupby
 
 from fusel.backends.cpu.machine import Cpu
+from fusel.backends.cpu.playlist import Place, play
 from fusel.backends.cpu.tallying import Stopwatch
 from fusel.hlo.module import post_order
 from fusel.hlo.nesting import one_level_deeper
@@ -45,6 +47,7 @@ _COPY_TASK_BYTES = 128 << 10
 _BLOCK_SIZE = 500  # LLVM's time for a basic block grows faster than its length.
 _LONGEST_SEQUENCE = 400  # In thunks. So does its time for a function, and a longer one is written in pieces.
 _PIECE_THUNKS = 64
+_SHORTEST_PLAYLIST = 16
 _UNPOLLED_TRIPS = 100_000
 _UNPOLLED_CYCLES = 10_000_000
 _BODY_NAME = "run_in_standard_mode"
@@ -171,6 +174,7 @@ class _Linker:
         self.task_space, self.local_space = local_space, f.address(local_space, program.interface.local_bytes)
         self.start = f.snapshot()
         self.places: dict[BufferSlice, Value] = {}  # Of small buffers, and of those that a task is given.
+        self.packed: dict[BufferSlice, tuple[Value, int]] = {}  # Small ones that share a stack slot.
         self.tables: dict[int, Value] = {}
         self.loop_depth = 0
         self.stopwatch = Stopwatch(f, self.inputs)
@@ -178,21 +182,31 @@ class _Linker:
         self.stride = f.load(S64, f.symbol("@local_stride"), since=self.start)
 
     def pointer(self, buffer: BufferSlice) -> Value:
-        f, constant = self.f, buffer.number - self.program.argument_count
+        return self.f.address(*self._start(buffer))
+
+    def _start(self, buffer: BufferSlice) -> tuple[Value, int]:
+        """A pointer, and the buffer's offset from it."""
+        f = self.f
         if buffer.space is Space.ARENA:
-            return f.address(self.scratch, buffer.offset)
+            return self.scratch, buffer.offset
         if buffer.space is Space.SMALL and buffer not in self.places:
+            if buffer in self.packed:
+                return self.packed[buffer]
             self.places[buffer] = f.stack(buffer.byte_size, 32 if buffer.byte_size >= 32 else 8)
         if buffer in self.places:
-            return self.places[buffer]
+            return self.places[buffer], 0
         if buffer.space is Space.LOCAL:
-            return f.address(self.task_space, buffer.offset)
-        if buffer.space is Space.INPUT and constant >= 0 and buffer.byte_size <= SMALL_BYTES:
-            return f.symbol(
-                f.unit.data(self.program.interface.constants[constant].tobytes())
-            )  # LLVM can fold loads of it.
+            return self.task_space, buffer.offset
+        if self._is_folded(buffer):
+            constant = self.program.interface.constants[buffer.number - self.program.argument_count]
+            return f.symbol(f.unit.data(constant.tobytes())), 0
         table = self.inputs if buffer.space is Space.INPUT else self.outputs
-        return f.load(POINTER, table, buffer.number, since=self.start)
+        return f.load(POINTER, table, buffer.number, since=self.start), 0
+
+    def _is_folded(self, buffer: BufferSlice) -> bool:
+        """A small constant is part of the code, so that LLVM can fold loads of it."""
+        is_constant = buffer.space is Space.INPUT and buffer.number >= self.program.argument_count
+        return is_constant and buffer.byte_size <= SMALL_BYTES
 
     def table(self, buffers: Sequence[BufferSlice], first: Sequence[Value] = ()) -> Value:
         pointers = [*first, *map(self.pointer, buffers)]
@@ -250,12 +264,16 @@ class _Linker:
             f.copy(destination, source, f.minimum(byte_size - start, _COPY_TASK_BYTES))
 
         symbol = self.f.unit.shared_function(("copy", byte_size), KERNEL_PARAMETERS, None, write)
-        self._launch(Launch(symbol, -(-byte_size // _COPY_TASK_BYTES), True), (copy.destination, copy.source))
+        self._launch(
+            Launch(symbol, -(-byte_size // _COPY_TASK_BYTES), True),
+            self.table((copy.destination, copy.source)),
+        )
 
     @one_level_deeper
     def _sequence(self, sequence: SequentialThunk) -> None:
         thunks = sequence.thunks
-        if len(thunks) <= _LONGEST_SEQUENCE or _has_tallies(sequence):  # A stopwatch is one function's.
+        is_short = len(self._rows(thunks, is_hot=False)) <= _LONGEST_SEQUENCE
+        if is_short or _has_tallies(sequence):  # A stopwatch is one function's.
             self._steps(thunks, is_hot=self.loop_depth > 0 and len(thunks) <= _LONGEST_SEQUENCE)
             return
         for start in range(0, len(thunks), _PIECE_THUNKS):
@@ -292,17 +310,63 @@ class _Linker:
         with self.f.when(status.ne(Status.OK), is_rare=True):
             self.f.ret(status)
 
+    def _inline_cycles(self, thunk: KernelThunk, is_hot: bool) -> int:
+        is_used_once = self.code.kernels[thunk.kernel].calls == 1
+        return _INLINE_CYCLES if is_used_once else _COPIED_CYCLES if is_hot else -1
+
+    def _rows(self, thunks: Sequence[Thunk], is_hot: bool) -> list[Thunk | list[KernelThunk]]:
+        """The thunks, with each long row of launches as a list."""
+        rows: list[Thunk | list[KernelThunk]] = []
+        for is_launched, group in groupby(
+            thunks, lambda thunk: isinstance(thunk, KernelThunk) and self._inline_cycles(thunk, is_hot) < 0
+        ):
+            row = list(group)
+            is_listed = is_launched and len(row) >= _SHORTEST_PLAYLIST
+            rows += [[thunk for thunk in row if isinstance(thunk, KernelThunk)]] if is_listed else row
+        return rows
+
     def _steps(self, thunks: Sequence[Thunk], is_hot: bool) -> None:
         block_start = self.f.size
-        for thunk in thunks:
-            if isinstance(thunk, KernelThunk):
-                is_used_once = self.code.kernels[thunk.kernel].calls == 1
-                self._kernel(thunk, _INLINE_CYCLES if is_used_once else _COPIED_CYCLES if is_hot else -1)
+        for step in self._rows(thunks, is_hot):
+            if isinstance(step, list):
+                self._play(step)
+            elif isinstance(step, KernelThunk):
+                self._kernel(step, self._inline_cycles(step, is_hot))
             else:
-                self.emit(thunk)
+                self.emit(step)
             if self.f.size - block_start > _BLOCK_SIZE:
                 self._poll()
                 block_start = self.f.size
+
+    def _play(self, thunks: Sequence[KernelThunk]) -> None:
+        f, rows = self.f, [(*thunk.operands, *thunk.results, thunk.workspace) for thunk in thunks]
+        buffers = dict.fromkeys(buffer for row in rows for buffer in row)
+        placed = self.places.keys() | self.packed.keys()
+        new = [each for each in buffers if each.space is Space.SMALL and each not in placed]
+        *offsets, byte_size = accumulate((-(-each.byte_size // 32) * 32 for each in new), initial=0)
+        block = f.stack(byte_size)
+        self.packed |= {buffer: (block, offset) for buffer, offset in zip(new, offsets, strict=True)}
+        starts: dict[str, tuple[int, Value]] = {}
+
+        def place(buffer: BufferSlice) -> Place:
+            if buffer.space is Space.OUTPUT or (buffer.space is Space.INPUT and not self._is_folded(buffer)):
+                return Place(int(buffer.space is Space.OUTPUT), buffer.number)
+            start, offset = self._start(buffer)
+            return Place(2, starts.setdefault(start.ref, (len(starts), start))[0], offset)
+
+        places, kinds = {buffer: place(buffer) for buffer in buffers}, {x.kernel: x for x in thunks}
+        numbers, examples = {kernel: n for n, kernel in enumerate(kinds)}, list(kinds.values())
+        entries = [
+            (numbers[x.kernel], [places[each] for each in row]) for x, row in zip(thunks, rows, strict=True)
+        ]
+        tables = f.stack(8 * (3 + len(starts)))
+        pointers = self.inputs, self.outputs, f.address(tables, 3, POINTER), *(x for _, x in starts.values())
+        for n, pointer in enumerate(pointers):
+            f.store(pointer, tables, n)
+        for kind, table in play(f, entries, tables):
+            for number in range(len(self.code.kernels[examples[kind].kernel].kernel.phases)):
+                self._launch(self.code.launch(examples[kind], number), table)
+                self._poll()
 
     def _kernel(self, thunk: KernelThunk, inline_cycles: int) -> None:
         f, buffers = self.f, (*thunk.operands, *thunk.results, thunk.workspace)
@@ -315,12 +379,12 @@ class _Linker:
                     f, phase, self.context, pointers, len(thunk.operands), task, self.local_space
                 )
             else:
-                self._launch(self.code.launch(thunk, number), buffers)
+                self._launch(self.code.launch(thunk, number), self.table(buffers))
             if _is_long(phase):
                 self._poll()
 
-    def _launch(self, launch: Launch, buffers: Sequence[BufferSlice]) -> None:
-        f, table = self.f, self.table(buffers)
+    def _launch(self, launch: Launch, table: Value) -> None:
+        f = self.f
         if launch.is_parallel:
             self._share(launch.symbol, table, launch.tasks, self.local_space)
         elif launch.tasks:
