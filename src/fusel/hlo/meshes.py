@@ -78,7 +78,7 @@ class Tiling:
 
     @property
     def is_replicated(self) -> bool:
-        return self.devices.shape[-1] == self.devices.size
+        return bool(self.devices.shape[-1] == self.devices.size)
 
     def shard(self, whole: Shape) -> Shape:
         if len(self.counts) != whole.rank or any(map(int.__mod__, whole.dims, self.counts)):
@@ -91,7 +91,7 @@ class Tiling:
         return tuple(map(tuple, rows.tolist()))
 
     def deals_like(self, other: "Tiling") -> bool:
-        return self.places.tolist() == other.places.tolist()
+        return bool(np.array_equal(self.places, other.places))
 
 
 def parse_mesh(text: str) -> Mesh:

@@ -82,12 +82,12 @@ def xla_api() -> int:
     """XLA's own table, which it shows to a new handler when it asks for that one's version."""
     shown = []
 
-    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-    def handler(frame: int) -> None:
+    def answer(frame: int) -> None:
         _, extension, table = words_at(frame)[:3]
         shown.append(table)
         ctypes.memmove(words_at(extension)[3] + WORD_BYTES, table + 2 * WORD_BYTES, 3 * WORD_BYTES)
 
+    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(answer)
     private.register_cpu_handler(f"fusel_probe_{id(immortal(handler))}", jax.ffi.pycapsule(handler))
     return int(shown[0])
 

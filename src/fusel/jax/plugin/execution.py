@@ -161,8 +161,8 @@ def _hand_over(f: Builder, executable: Record, arguments: Record, returned: Valu
 
 
 def write_guest_call(unit: Unit) -> None:
-    with define_with_gil(unit, _RUN_GUEST) as (f, frame):
-        _write_run_guest(f, frame)
+    with define_with_gil(unit, _RUN_GUEST) as (f, given):
+        _write_run_guest(f, given)
     f = unit.define(GUEST_CALL, [POINTER], POINTER, is_exported=True)
     frame = Record(f, f.parameters[0])
     api = frame.follow(_Frame.API)
