@@ -185,3 +185,14 @@ def test_the_innermost_frame_outside_installed_packages_is_cited(form):
     cited = fusel.parse(jax.jit(f).lower(X).as_text(form, debug_info=True)).entry.root.metadata
     assert FileNames(()).cite(cited.place) == line_of("caller")
     assert cited.stack[0].path.endswith("library.py")
+
+
+def test_a_sessions_time_goes_to_the_line_that_runs_it(tmp_path):
+    (tmp_path / "m.pbtxt").write_text(diamond().replace("Unique", "Neg"))
+    session = fusel.tf.Session(fusel.tf.load(tmp_path / "m.pbtxt"))
+
+    def serve():
+        return session.run("b4:0", {"x:0": np.ones(1000, np.float32)})  # session
+
+    serve()
+    assert slowest(serve) == line_of("session")
