@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support.tensorflow_graphs import unpack
+from support.tensorflow_graphs import Sketch, unpack
 
 import fusel.tf
 from fusel.cli import main
 from fusel.errors import FuselError
+from fusel.tf.loading.models import _restore_originals
 
 ROOT = Path(__file__).parents[2]
 TEXT = """
@@ -161,3 +162,14 @@ def test_a_text_graph_is_recognised_by_its_content(ending, encoding, tmp_path):
     ]
     (path := tmp_path / "graph.h5").write_bytes(ending.join(lines).encode(encoding))
     assert fusel.tf.Session(fusel.tf.load(path)).run("y:0", {"x": [1.0, 2.0]}).tolist() == [-1, -2]
+
+
+def test_a_keras_variable_is_restored_through_the_copy_that_was_saved_in_its_place():
+    g = Sketch()
+    original, copy = g.variable("kernel"), g.variable("Variable")
+    read = g.op("ReadVariableOp", original)
+    g.op("AssignVariableOp", copy, read)
+    graph, restore = g.graph, g.op("AssignVariableOp", copy, g.const(5.0))
+    graph.initializers.append((restore, {}))
+    _restore_originals(graph, restore)
+    assert fusel.tf.Session(graph).run(f"{read}:0") == 5
