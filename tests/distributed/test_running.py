@@ -167,6 +167,7 @@ def test_a_failure_is_reported_while_another_device_is_held_by_the_host():
 
 def test_a_python_callback_fails_by_name():
     call = 'c = f32[2] custom-call(x), custom_call_target="xla_ffi_python_cpu_callback"'
+    call += ", backend_config={index = 0}"
     with pytest.raises(ExecutionError, match=r"c \(custom-call, .* calls a Python function"):
         fusel.ModuleGroup([module(all_reduce("a", 1), call), module(all_reduce("a", 1))]).run()
 
