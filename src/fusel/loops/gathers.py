@@ -1,9 +1,11 @@
 """Reads a vector whose elements lie wherever a vector of offsets says."""
 
+import math
 from collections.abc import Callable
 
 from fusel.loops.sizes import ceiling
 from fusel.native.builder import Builder
+from fusel.native.target import Target
 from fusel.native.types import S32, S64, Type
 from fusel.native.value import Value
 
@@ -15,6 +17,18 @@ _PERMUTES = {
 }
 
 
+def _permute(target: Target, bits: int) -> tuple[str, Type, int] | None:
+    return next((row for (name, width), row in _PERMUTES.items() if width == bits and target.has(name)), None)
+
+
+def permute_count(target: Target, bits: int, span: int, lanes: int) -> float:
+    """How many it takes to pick `lanes` elements from a table of `span`."""
+    if (row := _permute(target, bits)) is None:
+        return math.inf
+    _, type, sources = row
+    return ceiling(span, type.lanes * sources) * ceiling(lanes, type.lanes)
+
+
 def look_up(
     f: Builder, read: Callable[[int, int], Value], element: Type, span: int, at: Value
 ) -> Value | None:
@@ -22,15 +36,11 @@ def look_up(
 
     `read(start, length)` loads a part of the table. A permute and its blend cost what one lane's load does.
     """
-    found = (
-        row for (name, bits), row in _PERMUTES.items() if bits == element.bits and f.unit.target.has(name)
-    )
-    if (row := next(found, None)) is None:
+    wanted, row = at.type.lanes, _permute(f.unit.target, element.bits)
+    if row is None or permute_count(f.unit.target, element.bits, span, wanted) >= wanted:
         return None
     intrinsic, type, sources = row
-    lanes, wanted = type.lanes, at.type.lanes
-    if ceiling(span, lanes * sources) * ceiling(wanted, lanes) >= wanted:
-        return None
+    lanes = type.lanes
 
     def register(start: int) -> Value:
         length = min(lanes, span)

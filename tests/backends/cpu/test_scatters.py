@@ -1,11 +1,15 @@
 """Scatters whose places and updates are computed in vectors, and gathers from tables in registers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from support.compiled import Compiled, normal, whole
+
+from fusel.backends.cpu.machine import host_cpu
 
 SCATTERS = {
     "computed": lambda x: jnp.zeros(40).at[(x * 6).astype(int).ravel()].add((x * x).ravel()),
@@ -38,4 +42,6 @@ def test_tables_of_any_length_are_read_within_their_bounds(dtype):
 
     tables = [(normal(length) * 50).astype(dtype) for length in (2, 8, 17, 32, 100, 700)]
     with jax.enable_x64():
-        Compiled(look_up, tables, np.int32([*range(-3, 104), 699, 700])).check()
+        compiled = Compiled(look_up, tables, np.int32([*range(-3, 104), 699, 700] * 299)).check()
+    if dtype == "f4" and host_cpu().has("avx2"):
+        assert re.search("avx2.permd|vpermi2var.d", compiled.compilation.code().listing("llvm"))

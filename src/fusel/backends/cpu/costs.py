@@ -14,6 +14,7 @@ from fusel.hlo.module import post_order
 from fusel.index.expr import Variable
 from fusel.loops import ir
 from fusel.loops.elementwise import computation_cost, elementwise_cost
+from fusel.loops.gathers import permute_count
 from fusel.loops.points import WIDEST_SHUFFLED_STRIDE
 from fusel.loops.transform import panel_of, stride_between_edges
 
@@ -185,6 +186,16 @@ class VectorCosts:
             and abs(stride) <= min(WIDEST_SHUFFLED_STRIDE, self.lanes // 2)
         ):
             return 2.5 * abs(stride)
+        if (
+            isinstance(access, ir.Load) and self.vector and access.expr.stride(self.vector) == 0
+        ):  # From a table.
+            starts = [
+                x.variable for x in access.operands if isinstance(x, ir.Start) and self.vector in x.variables
+            ]
+            span = 1 + sum(
+                abs(access.expr.stride(start) or access.buffer.element_count) * start.high for start in starts
+            )
+            return 3 * min(self.lanes, permute_count(self.cpu, 8 * access.dtype.byte_size, span, self.lanes))
         return self.lanes * (2 if stride else 3)
 
     def row_work(self, across: Variable | None) -> RowWork:
