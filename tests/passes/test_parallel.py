@@ -166,6 +166,14 @@ def test_a_scan_does_not_clear_what_it_overwrites():
     assert not any(kernel.name.startswith("broadcast") for kernel in compiled.kernels)
 
 
+@pytest.mark.usefixtures("chunks_of_three")
+@pytest.mark.parametrize("rows", [np.s_[::10], np.s_[7:90:9, 2:], np.s_[-3:], np.s_[4]], ids=str)
+def test_a_scan_stores_only_the_rows_that_are_used(rows):
+    function = jax.vmap(lambda w, xs: recur(w, xs)[1][rows], (None, 1), -1)
+    compiled = Compiled(function, whole(8, 8), whole(100, 7, 8), **EAGER).check()
+    assert compiled.arena_bytes < whole(100, 7, 8).nbytes / 2
+
+
 def both_ways(w, xs):
     xs = recur(w, xs)[1]
     return recur(w, xs)[1] + recur(w.T, xs[::-1])[1]

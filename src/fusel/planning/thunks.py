@@ -30,6 +30,7 @@ from fusel.runtime.thunks import (
 )
 
 _STACK_BYTES = 64 << 10  # Of all small temporaries together; any thread's stack has room for that.
+_GAP_BYTES = 4096  # After the temporaries of a task, or prefetchers would take those of the next thread.
 _NOTHING = BufferSlice(Space.ARENA, 0, 0, 0)
 
 
@@ -73,6 +74,7 @@ class _Emitter:
             self.slices |= {each: BufferSlice(space, n, 0, each.byte_size) for n, each in enumerate(storages)}
         arena_bytes, live_bytes = self._pack([each for each in large if not each.is_private], Space.ARENA)
         local_bytes, _ = self._pack([each for each in large if each.is_private], Space.LOCAL)
+        local_bytes += _GAP_BYTES if local_bytes else 0
         thunks = self._sequence(self.assignment.plan)
         interface = Interface(
             tuple(parameter.shape for parameter in entry.parameters),

@@ -39,6 +39,9 @@ def plan_chunks(loop: Instruction, machine: Multicore, runs_once: bool) -> Chunk
         return "it has effects, or very many loops inside one another"
     shapes = loop.shape.leaves
     stacked = [k for k in changing_elements(loop) if _is_stacked(loop, k)]
+    # Rows that are written again and again would pull their cache lines from core to core.
+    trips = Trips(loop)
+    direct = [k for k in stacked if trips.slot(k) or shapes[k].byte_size > machine.cache_bytes[1]]
     carried = sorted(changing_elements(loop), key=lambda k: (k in stacked, -shapes[k].byte_size))
     if not carried or any(not 0 < shape.element_count <= MOST_TRIPS // 2 for shape in shapes):
         return "it has no batch"
@@ -47,7 +50,7 @@ def plan_chunks(loop: Instruction, machine: Multicore, runs_once: bool) -> Chunk
         try:
             if count > 1:
                 region = Region(loop, _cut(loop, Batch(count), carried, axis))
-                in_place = [k for k in stacked if region.cuts.of(loop)[k] is not None]
+                in_place = [k for k in direct if region.cuts.of(loop)[k] is not None]
                 if choice := choose_size(region, in_place, machine, runs_once):
                     options.append(Chunking(choice, region, in_place))
                 reason = "chunks of its batch would be no quicker"

@@ -13,6 +13,7 @@ from fusel.passes.inline import CONTROL_FLOW
 from fusel.passes.parallel.chunks import emit_chunks, plan_chunks
 from fusel.passes.parallel.scatters import split_scatters
 from fusel.passes.parallel.slots import Trips
+from fusel.passes.parallel.thinning import thin_outputs
 from fusel.passes.parallel.trips import free_trips
 from fusel.passes.parallel.vectors import vectorise_trips
 from fusel.passes.pipeline import Pipeline
@@ -37,7 +38,7 @@ def batch_passes(machine: Multicore, reasons: Reasons) -> Pipeline:
         rules = [Rule((ops.WHILE,), split_batch), split_scatters(machine)]
         return _rewrite(module, rules, _keeps_threads_busy)
 
-    return Pipeline(vectorise_loops, split_batches)
+    return Pipeline(vectorise_loops, thin_outputs, split_batches)
 
 
 def vectorise_loops(module: Module) -> bool:

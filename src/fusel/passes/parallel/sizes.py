@@ -130,6 +130,8 @@ class _Cost:
 
     def _count(self, x: Instruction, is_cut: bool, instructions: float) -> None:
         shape = x.shape.leaves[0]
+        if not shape.dims and shape.dtype.is_integer:
+            return  # Counters have units of their own.
         self.instructions[shape.element_count * max(4, shape.dtype.byte_size), is_cut] += instructions
 
     def stages(self) -> float:
