@@ -102,3 +102,18 @@ def test_a_value_that_padding_hides_entirely_is_not_needed(producer):
     }}"""
     arguments = [np.ones((64, 64), dtype) for dtype in (np.float32, np.int32)]
     assert find_fault(Case(text, arguments, target="host", is_stepped=False)) is None
+
+
+def test_a_panel_holds_an_unrolled_axis_that_lies_outside_the_long_one():
+    text = """ENTRY main {
+      x = s4[2,9582,34] parameter(0)
+      y = u8[2,30,9582] parameter(1)
+      turned = s4[9582,2,34] transpose(x), dimensions={1,0,2}
+      wide = u8[9582,2,34] convert(turned)
+      product = s32[34,30] dot(wide, y), lhs_contracting_dims={0,1}, rhs_contracting_dims={2,0}
+      exact = (s32[34,30]) tuple(product)
+      inexact = () tuple()
+      ROOT all = ((s32[34,30]), ()) tuple(exact, inexact)
+    }"""
+    arguments = [np.ones(x.array.dims, x.array.dtype.numpy) for x in parse_hlo(text).entry.parameters]
+    assert find_fault(Case(text, arguments, target="host", is_stepped=False)) is None

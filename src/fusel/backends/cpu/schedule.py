@@ -236,8 +236,14 @@ def in_memory_order(axes: Sequence[Variable], packed: ir.Node | None) -> list[Va
 
 def _sweep_sizes(schedule: Schedule, stage: ir.Stage, terms: int) -> dict[Variable, int]:
     sizes = {}
-    for axis in reversed(in_memory_order(stage.reduced, schedule.packed)):
-        step = schedule.block.get(axis, 1)
-        sizes[axis] = axis.extent if axis.extent <= max(terms, step) else even_size(axis.extent, terms, step)
+    axes = list(in_memory_order(stage.reduced, schedule.packed))
+    while axes:
+        axis = axes.pop()
+        # The axes that are left take at least their blocks, and the panel has to hold those too.
+        step, room = (
+            schedule.block.get(axis, 1),
+            max(1, terms // math.prod(schedule.block.get(a, 1) for a in axes)),
+        )
+        sizes[axis] = axis.extent if axis.extent <= max(room, step) else even_size(axis.extent, room, step)
         terms = max(1, terms // sizes[axis])
     return sizes
