@@ -8,6 +8,7 @@ from support.hlo_samples import EVERY_SYNTAX
 import fusel
 from fusel.errors import FuselError, LimitError, ParseError, UnsupportedError, VerifyError
 from fusel.hlo import limits
+from fusel.hlo.limits import MAX_CALL_DEPTH
 from fusel.hlo.module import Metadata
 from fusel.hlo.text.replica_groups import parse_replica_groups
 
@@ -223,7 +224,7 @@ def calls(count, body):
         ("x = f32[2000000,2000000,0] parameter(0)", "elements"),
         (f"x = {'(' * 5000}f32[]{')' * 5000} parameter(0)", "nested"),
         ("x = s32[] call(), to_apply={" * 5000, "nested"),
-        (calls(70, "y = s32[] call(x), to_apply=f{}"), "nested"),
+        (calls(MAX_CALL_DEPTH + 1, "y = s32[] call(x), to_apply=f{}"), "nested"),
         (calls(40, "y = s32[] call(x), to_apply=f{0} z = s32[] call(y), to_apply=f{0}"), "inlined"),
         (calls(18, "y = s32[] call(x), to_apply=f{0} z = s32[] call(y), to_apply=f{0}"), "inlined"),
     ],
