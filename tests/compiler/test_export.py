@@ -37,7 +37,7 @@ LIBM = {
     for name in ("fma", "floor", "ceil", "trunc", "rint", "nearbyint", "roundeven")
     for f in ("", "f")
 }
-THREADS = {"clock_gettime", "sched_yield"} | {
+THREADS = {"clock_gettime", "sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"} | {
     f"pthread_{name}"
     for name in "atfork create mutex_init mutex_lock mutex_unlock cond_init cond_wait cond_broadcast".split()  # noqa: SIM905
 }

@@ -23,6 +23,7 @@ from fusel.native.float_mode import restore_mode, set_standard_mode
 from fusel.native.types import POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
+from fusel.runtime.lowlevel.affinity import away_from, current_core
 from fusel.runtime.lowlevel.foreign import (
     LINE_WORDS,
     WORD_BYTES,
@@ -91,6 +92,7 @@ class _Seat(IntEnum):
     IS_ASLEEP = 3 * LINE_WORDS + 1
     CONDITION = 3 * LINE_WORDS + 2
     MUTEX = 3 * LINE_WORDS + 8
+    WAKERS_CORE = 3 * LINE_WORDS + 15
 
 
 assert _Seat.CONTEXT + len(Context) <= _Seat.IS_STARTED and MAX_THREADS <= _SEAT_MASK
@@ -213,6 +215,7 @@ def _start_worker(f: Builder, seat: Record, thread: Value) -> None:
     with f.when(seat[_Seat.IS_STARTED].eq(0), is_rare=True):
         f.call("pthread_mutex_init", S32, seat.address(_Seat.MUTEX), null(f))
         f.call("pthread_cond_init", S32, seat.address(_Seat.CONDITION), null(f))
+        seat[_Seat.WAKERS_CORE] = current_core(f)
         start = f.symbol(f"@{_WORKER}"), thread.to(POINTER)
         seat[_Seat.IS_STARTED] = (
             f.call("pthread_create", S32, f.stack(WORD_BYTES), null(f), *start).eq(0).to(S64)
@@ -248,6 +251,7 @@ def _wake_followers(f: Builder, team: _Team, member: Value) -> None:
             seat = team.seat(follower)
             with f.when(f.atomic_load(S64, seat.address(_Seat.IS_ASLEEP)).ne(0), is_rare=True):
                 f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
+                seat[_Seat.WAKERS_CORE] = current_core(f)
                 f.call("pthread_mutex_lock", S32, seat.address(_Seat.MUTEX))
                 f.call("pthread_mutex_unlock", S32, seat.address(_Seat.MUTEX))
                 f.call("pthread_cond_broadcast", S32, seat.address(_Seat.CONDITION))
@@ -279,7 +283,7 @@ def _write_worker(f: Builder, locate: _Locate) -> None:
         with f.forever() as loop:
             latest.set(f.call(_SPIN, S64, seat.address(_Seat.SHARE), f.constant(S64, _TAG_MASK), served))
             loop.exit_if(latest.get().ne(served))
-            with f.when(nanoseconds(f) > deadline):
+            with f.when(nanoseconds(f) > deadline), away_from(f, seat[_Seat.WAKERS_CORE]):
                 _sleep(f, seat, served)
         team = _Team(pool, latest.get())
         f.call(_WORK, None, (thread - team.leader) / team.spacing, team.tag)
