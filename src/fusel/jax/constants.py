@@ -85,7 +85,7 @@ def _complex_content(constant: Any) -> Array | None:
     count, written = ((2 * byte_size + 1) << length - 1).to_bytes(length, "little"), _bytecode(twin)
     for found in re.finditer(re.escape(count), written[: max(len(written) - byte_size, 0)]):
         content = np.frombuffer(written, np.uint8, byte_size, found.end())
-        twin.attributes["value"] = ir.DenseElementsAttr.get(content, type=kind)
+        twin.attributes["value"] = ir.DenseElementsAttr.get(content.data, type=kind)
         if _bytecode(twin) == written:
             return content
     return None
@@ -102,7 +102,7 @@ def _content_offset() -> int | None:
 
     MLIR shows Python the bytes of NumPy's own types alone. One of those tells where all types keep theirs.
     """
-    probe: Any = ir.DenseElementsAttr.get(np.arange(11, dtype=np.float32))
+    probe: Any = ir.DenseElementsAttr.get(np.arange(11, dtype=np.float32).data)
     content, words = np.asarray(memoryview(probe)), _words(probe)
     wanted = [content.ctypes.data, content.nbytes]
     return next((offset for offset in range(_SEARCHED_WORDS) if words[offset : offset + 2] == wanted), None)
