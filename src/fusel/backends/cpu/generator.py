@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from fusel.analysis.likely_weights import likely_weights
 from fusel.backends.cpu.fusions import TiledStages
-from fusel.backends.cpu.link import KernelUnit, export_kernels, link_entry
+from fusel.backends.cpu.kernel_unit import KernelUnit, export_kernels
+from fusel.backends.cpu.link import link_entry
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.packing import pack_weights
 from fusel.backends.cpu.routines.table import routine_for

@@ -1,0 +1,99 @@
+"""Writes each kernel of a program as a function, to be linked or stepped."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from fusel.backends.cpu.machine import Cpu
+from fusel.loops.kernel import Frame, Phase
+from fusel.native.abi import KERNEL_PARAMETERS, Context, Status, read_context
+from fusel.native.builder import Builder
+from fusel.native.types import POINTER, S32, Type
+from fusel.native.unit import Unit
+from fusel.native.value import Value
+from fusel.planning.catalog import CatalogEntry
+from fusel.runtime.image import Launch
+from fusel.runtime.thunks import KernelThunk, SequentialThunk, Thunk
+
+_UNPOLLED_CYCLES = 10_000_000
+
+
+class KernelUnit:
+    """The functions of a program's kernels, each written when it is first asked for."""
+
+    def __init__(self, cpu: Cpu, kernels: Sequence[CatalogEntry], is_exported: bool) -> None:
+        self.cpu = cpu
+        self.unit = Unit(cpu)
+        self.kernels = kernels
+        self.local_bytes = 0
+        self.lapack_routines: list[str] = []
+        self.has_long_kernels = False
+        self._parts = 0
+        self._is_exported = is_exported
+        self._launches: dict[tuple[int, int], Launch] = {}
+
+    def define_part(self, parameters: Sequence[Type], result: Type | None) -> Builder:
+        self._parts += 1
+        return self.unit.define(f"part{self._parts}", parameters, result)
+
+    def launch(self, thunk: KernelThunk, number: int) -> Launch:
+        if (thunk.kernel, number) not in self._launches:
+            phase, symbol = self.kernels[thunk.kernel].kernel.phases[number], f"kernel{thunk.kernel}_{number}"
+            f = self.unit.define(symbol, KERNEL_PARAMETERS, is_exported=self._is_exported)
+            if phase.needs_large_stack:
+                f = _continue_on_large_stack(f)
+            context, table, task, local_space = f.parameters
+            if is_long(phase):
+                self.has_long_kernels = True
+                f.poll = partial(return_if_cancelled, f, context, f.snapshot())
+                f.poll()
+            buffers = [f.load(POINTER, table, n) for n in range(len(thunk.operands) + len(thunk.results) + 1)]
+            self.emit_task(f, phase, context, buffers, len(thunk.operands), task, local_space)
+            is_parallel = phase.tasks > 1 and phase.cycles >= self.cpu.parallel_cycles
+            self._launches[thunk.kernel, number] = Launch(symbol, phase.tasks, is_parallel)
+        return self._launches[thunk.kernel, number]
+
+    def emit_task(
+        self,
+        f: Builder,
+        phase: Phase,
+        context: Value,
+        buffers: Sequence[Value],
+        operand_count: int,
+        task: Value,
+        local_space: Value,
+    ) -> None:
+        operands, results = buffers[:operand_count], buffers[operand_count:-1]
+        frame = Frame(f, context, operands, results, buffers[-1], task, local_space, self.lapack_routines)
+        phase.emit(frame)
+        self.local_bytes = max(self.local_bytes, frame.local_bytes)
+
+
+def is_long(phase: Phase) -> bool:
+    return phase.cycles > _UNPOLLED_CYCLES
+
+
+def return_if_cancelled(f: Builder, context: Value, start: Value) -> None:
+    flag = f.load(POINTER, context, Context.CANCEL, since=start)
+    with f.when(f.atomic_load(S32, flag, "monotonic").ne(0), is_rare=True):
+        f.ret(Status.CANCELLED)
+
+
+def _continue_on_large_stack(kernel: Builder) -> Builder:
+    """The function that does the kernel's work."""
+    body = kernel.unit.define(f"{kernel.name}_body", KERNEL_PARAMETERS)
+    hook = read_context(kernel, kernel.parameters[0], Context.LARGE_STACK)
+    kernel.call(hook, None, kernel.symbol(f"@{body.name}"), *kernel.parameters)
+    return body
+
+
+def export_kernels(code: KernelUnit, thunks: SequentialThunk) -> tuple[tuple[Launch, ...], ...]:
+    """The launches of each kernel."""
+    launches: dict[int, tuple[Launch, ...]] = {}
+    pending: list[Thunk] = [thunks]
+    while pending:
+        thunk = pending.pop()
+        pending += thunk.children()
+        if isinstance(thunk, KernelThunk):
+            phases = range(len(code.kernels[thunk.kernel].kernel.phases))
+            launches[thunk.kernel] = tuple(code.launch(thunk, number) for number in phases)
+    return tuple(launches.get(number, ()) for number in range(len(code.kernels)))
