@@ -1,4 +1,5 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from support.compiled import Compiled, whole
 
@@ -15,3 +16,9 @@ from support.compiled import Compiled, whole
 def test_a_tiny_product_fuses_like_elementwise_work(spec, x, y, is_written_out):
     kernels = Compiled(lambda x, y: jnp.einsum(spec, x, y) + 1, whole(*x), whole(*y)).check().kernels
     assert any(kernel.is_matrix_product for kernel in kernels) != is_written_out
+
+
+def test_a_product_of_one_term_is_a_sum_that_starts_at_zero():
+    text = "x = bf16[17] parameter(0)  y = bf16[2] parameter(1)  ROOT z = f32[17,2] dot(x, y)"
+    x, y = np.zeros(17, jnp.bfloat16), -np.ones(2, jnp.bfloat16)
+    assert not np.signbit(Compiled(f"ENTRY e {{ {text} }}", x, y).check().run()).any()

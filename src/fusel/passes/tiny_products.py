@@ -33,4 +33,6 @@ def write_out_tiny_product(b: Builder, dot: Instruction[Dot]) -> Instruction | N
         first = len(batch[0]) + n * len(free[0])
         places = (*range(len(batch[0])), *range(first, first + len(free[n])), *inner)
         factors.append(Operand(b, x).transpose((*batch[n], *free[n], *summed[n])).spread(dims, places))
-    return (factors[0] * factors[1]).reduce(ops.ADD, inner).instruction
+    products = factors[0] * factors[1]
+    # Even one term is added to 0, which makes a -0 positive.
+    return b.reduce(products.instruction, products.like(0).instruction, inner, ops.ADD)
