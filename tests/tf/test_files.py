@@ -173,3 +173,19 @@ def test_a_keras_variable_is_restored_through_the_copy_that_was_saved_in_its_pla
     graph.initializers.append((restore, {}))
     _restore_originals(graph, restore)
     assert fusel.tf.Session(graph).run(f"{read}:0") == 5
+
+
+@pytest.mark.parametrize("name", ["MODEL.PBTXT", "graph.txt", "graph"])
+def test_the_command_tells_a_text_graph_by_its_content(name, tmp_path):
+    typed = 'attr { key: "dtype" value { type: DT_FLOAT } }'
+    value = 'attr { key: "value" value { tensor { dtype: DT_FLOAT tensor_shape { } float_val: 7 } } }'
+    text = f'# A constant.\r\nnode {{ name: "c" op: "Const" {typed} {value} }}\r\n'
+    (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    invoke("run", tmp_path / name, "--fetch", "c", "-o", tmp_path / "out.npz")
+    assert list(np.load(tmp_path / "out.npz").values()) == [7]
+
+
+def test_a_computation_named_node_is_hlo(tmp_path):
+    (tmp_path / "program").write_text("node { ROOT c = f32[] constant(7) }")
+    invoke("run", tmp_path / "program", "-o", tmp_path / "out.npz")
+    assert list(np.load(tmp_path / "out.npz").values()) == [7]

@@ -73,7 +73,14 @@ _MODEL_SUFFIXES = (".pb", ".pbtxt", ".keras", ".h5", ".hdf5", ".tflite")
 
 
 def _is_model(file: str) -> bool:
-    return os.path.isdir(file) or file.endswith(_MODEL_SUFFIXES)
+    from fusel.hlo.text.lookalikes import SNIFFED_BYTES, is_text_model
+
+    if os.path.isdir(file) or file.lower().endswith(_MODEL_SUFFIXES):
+        return True
+    if not os.path.isfile(file) or not os.access(file, os.R_OK):  # A pipe can be read only once.
+        return False
+    with open(file, "rb") as opened:
+        return is_text_model(opened.read(SNIFFED_BYTES))
 
 
 def _read(file: str, shapes: list[Dims], input_shapes: list[Dims] | None = None) -> Module:

@@ -10,6 +10,7 @@ from pathlib import Path
 from fusel.compiler.store.files import writing
 from fusel.errors import ArgumentError, FuselError, ParseError, UnsupportedError
 from fusel.hlo import limits
+from fusel.hlo.text.lookalikes import is_text_model
 from fusel.tf.catalog import STATELESS, is_known
 from fusel.tf.clustering.marks import MARKS
 from fusel.tf.formats.attributes import decode_attributes
@@ -22,10 +23,6 @@ from fusel.tf.ordering import needed_nodes
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _KERAS_MAGIC = (b"PK\x03\x04", b"\x89HDF\r\n\x1a\n")
-_TEXT_START = re.compile(
-    r"(?:\s|#[^\r\n]*+)*+(?:node|library|versions?|debug_info|meta_graphs|saved_model_schema_version)\s*[:{<]"
-)
-_SNIFFED_BYTES = 2**20
 _LAST_WITHOUT_SCALARS = 21  # Up to this version of GraphDef, a placeholder's empty shape means any.
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -120,18 +117,17 @@ def _parse(file: Path, content: bytes, message: Message, kind: str) -> None:
     from google.protobuf import text_format
     from google.protobuf.message import DecodeError
 
-    encoding = json.detect_encoding(content)
     try:
-        if not _TEXT_START.match(content[:_SNIFFED_BYTES].decode(encoding, "replace")):
+        if not is_text_model(content):
             try:
                 message.ParseFromString(content)
                 return
             except DecodeError:
-                if file.suffix != ".pbtxt":  # Else the parser of text has more to say.
+                if file.suffix.lower() != ".pbtxt":  # Else the parser of text has more to say.
                     raise ParseError(
                         f"{file} is truncated, damaged or not a {kind}; copy or save the model again"
                     ) from None
-        text = re.sub(r"\r\n?", "\n", content.decode(encoding, "replace"))
+        text = re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content), "replace"))
         text_format.Parse(text, message, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise ParseError(f"{file} is not a {kind} in text form: {str(error)[:300]}") from None
@@ -194,7 +190,7 @@ def write_marked(graph: Graph, marked: Iterable[Node], path: str) -> None:
                     node.attr[name].b = flag
                 case list(texts):
                     node.attr[name].list.s.extend(texts)
-    if path.endswith(".pbtxt"):
+    if path.lower().endswith(".pbtxt"):
         content = text_format.MessageToString(graph_def).encode()
     else:
         content = graph_def.SerializeToString(deterministic=True)
