@@ -7,6 +7,8 @@ import pytest
 from jax import lax
 from support.compiled import Compiled, normal, whole
 
+from fusel.backends.cpu import nests
+
 
 def convolve(x, kernel, layout=("NHWC", "HWIO", "NHWC"), stride=1, **options):
     return lax.conv_general_dilated(x, kernel, (stride, stride), "SAME", dimension_numbers=layout, **options)
@@ -85,3 +87,20 @@ def test_a_scatter_of_rows_adds_repeats_in_order_on_any_number_of_threads():
 @pytest.mark.parametrize("columns", [2, 3, 4])
 def test_a_product_with_short_rows_stores_them_whole(columns):
     Compiled(lambda x, y: jnp.einsum("km,kn->mn", x, y), whole(5, 203), whole(5, columns)).check()
+
+
+def test_a_convolution_does_not_store_its_lanes_in_one_set_of_the_cache(monkeypatch):
+    strides, choose = [], nests.choose_schedule
+
+    def note(stage, cpu, repeats):
+        schedule = choose(stage, cpu, repeats)
+        if stage.is_product:
+            strides.extend(result.stride(schedule.vector) for result in stage.reduction.results)
+        return schedule
+
+    def layers(x, kernels):
+        return lax.scan(lambda x, k: (lax.conv(x, k, (1, 1), "SAME"), None), x, kernels)[0]
+
+    monkeypatch.setattr(nests, "choose_schedule", note)
+    Compiled(layers, whole(4, 32, 32, 32), whole(9, 32, 32, 3, 3), vector_bytes=64)
+    assert strides and all(stride % 512 for stride in strides)

@@ -21,6 +21,7 @@ from fusel.loops.transform import panel_of, stride_between_edges
 _SLACK = 2  # A loop that only just hides an accumulator's latency never makes up for a stall.
 _WIDEST_BLOCK = 4  # Vectors, in a block of several rows.
 _LOOP_SIZE = 20  # Instructions.
+_ALIASED_BYTES, _EVICTION = 2048, 24  # The latter in instructions, for each lane.
 _LONG_CHAIN = 24  # From this length on, one vector's dependent instructions leave the machine idle.
 
 
@@ -131,7 +132,8 @@ class VectorCosts:
         self.finishing = 0.0  # Of storing one accumulator.
         if stage.reduction and vector in stage.axes and vector:
             self.finishing = sum(
-                2 + self._gathering_cost(r, r.stride(vector)) for r in stage.reduction.results
+                2 + self._gathering_cost(r, r.stride(vector)) + self._evicting_cost(r, r.stride(vector))
+                for r in stage.reduction.results
             )
         elif stage.reduction:
             self.finishing = 1 + 2 * math.log2(self.lanes)
@@ -197,6 +199,11 @@ class VectorCosts:
             )
             return 3 * min(self.lanes, permute_count(self.cpu, 8 * access.dtype.byte_size, span, self.lanes))
         return self.lanes * (2 if stride else 3)
+
+    def _evicting_cost(self, store: ir.Access, stride: int | None) -> float:
+        """Lanes so far apart fall into the same sets of the cache, and drive each other out."""
+        is_aliased = stride and stride * store.dtype.byte_size % _ALIASED_BYTES == 0 and self.lanes >= 8
+        return _EVICTION * self.lanes if is_aliased else 0
 
     def row_work(self, across: Variable | None) -> RowWork:
         work = RowWork(Counts(), Counts())
