@@ -92,3 +92,9 @@ def test_any_names_become_distinct_legal_ones():
 
     text = str(Module("<a module>", build_computation("ENTRY", [], body)))
     assert fusel.evaluate(text) == fusel.evaluate(reprinted_by_xla(text)) == 2 ** len(names)
+
+
+def test_an_empty_constant_with_many_rows_is_printed_briefly():
+    empty = np.zeros((1 << 20, 1 << 20, 0), np.float32)
+    text = str(Module("m", build_computation("main", [], lambda b: b.constant(empty))))
+    assert len(text) < 200 and fusel.evaluate(fusel.parse(text)).shape == empty.shape

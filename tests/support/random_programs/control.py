@@ -158,11 +158,41 @@ def scan(s, x):
     return s.unpack(s.emit(ops.SCAN, x, s.like(row), attrs=attrs, called=[s.function([row, row], body)]))
 
 
+def twins(s, x):
+    """The same moves on values that differ in one size, which the compiler may give the same code."""
+    dims = list(x.array.dims)
+    if not dims:
+        return None
+    axis, first = s.rng.randrange(len(dims)), len(s.values)
+    others = [{**dict(enumerate(dims)), axis: s.size(dims[axis])} for _ in range(s.rng.randint(1, 2))]
+    values = s.shuffled([x, *(s.fit(x, x.array.with_dims(tuple(each.values()))) for each in others)])
+    moves = s.rng.choices(list(_TWINNED), list(_TWINNED.values()), k=s.rng.randint(1, 3))
+    seeds = [s.rng.getrandbits(32) for _ in moves]
+    for value in values:
+        for move, seed in zip(moves, seeds, strict=True):
+            s.rng.seed(seed)
+            made = move(s, value)
+            value = made if made and not isinstance(made, list) and s.has_room(made.array) else value
+        s.values.append(value)
+    made, s.values[first:] = s.values[first:], []
+    return made
+
+
+_TWINNED = {
+    products.dense: 8,
+    products.dot: 2,
+    products.convolution: 2,
+    products.narrow: 1,
+    elementwise.binary: 3,
+}
+_TWINNED |= {reductions.reduce: 3, reductions.normalize: 2, reductions.argmax: 1, movement.transpose: 2}
+_TWINNED |= {movement.gather: 1, movement.stencil: 1, movement.scatter: 1}
+
 MOVES = (
     elementwise.MOVES
     | movement.MOVES
     | reductions.MOVES
     | products.MOVES
     | effects.MOVES
-    | {loop: 5, conditional: 3, call: 0.5, map_elements: 0.3, scan: 1.5}
+    | {loop: 5, conditional: 3, call: 0.5, map_elements: 0.3, scan: 1.5, twins: 3}
 )

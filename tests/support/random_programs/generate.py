@@ -42,6 +42,8 @@ _THEMES = (
         | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5}
         | {products.narrow: 3, products.layer: 1, reductions.total: 2, reductions.first_best: 0.5},
     ),
+    # Nests that differ only in their trips and strides, on targets that share even small ones.
+    _Theme(12, {4000: 3, 40_000: 4, 200_000: 2}, {control.twins: 1}, ["eager", "wide", "narrow", "host"]),
     # Work for several threads, on a target that shares however little there is.
     _Theme(15, {60: 2, 300: 4, 1500: 2}, parallel.MOVES, ["eager"] * 5 + ["host"]),
 )

@@ -108,6 +108,15 @@ def dot(s, x):
     return _product(s, ops.DOT, operands, at.Dot(*contracting, *batches), terms)
 
 
+def dense(s, x):
+    """A product whose other sizes do not depend on its rows."""
+    dims, columns = x.array.dims, s.size(200)
+    if not dims or not s.has_room(x.array.with_dims((max(math.prod(dims[:-1]), dims[-1]), columns))):
+        return None
+    y = _factor(s, x.array.with_dims((dims[-1], columns)))
+    return _product(s, ops.DOT, [x, y], at.Dot((len(dims) - 1,), (0,)), dims[-1])
+
+
 def _divisor(s, count):
     return s.rng.choice([n for n in (2, 3, 4, count, count) if n and count % n == 0] or [1])
 

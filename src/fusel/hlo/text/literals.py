@@ -15,6 +15,7 @@ _ELIDED = (
     "in JAX with `lowered.as_text()` or `lowered.as_text('hlo')`, and for --xla_dump_to by adding "
     "--xla_dump_large_constants=true to XLA_FLAGS"
 )
+_MOST_EMPTY_ROWS = 1 << 16  # XLA wants braces for each, but an empty array may have any number.
 _NAN_PAYLOAD = re.compile(r"nan\(0x([0-9a-fA-F]{1,14})\)")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{},"))
 _TO_SPACES = bytes.maketrans(b"{}\n\r", b"    ")
@@ -104,6 +105,8 @@ def print_literal(value: Array) -> str:
     dims = value.shape
     if value.size == 0:
         dims = dims[: dims.index(0)]
+        if math.prod(dims) > _MOST_EMPTY_ROWS:
+            return "{}"
         items = ["{}"] * math.prod(dims)
     for size in reversed(dims):
         items = [f"{{{', '.join(items[start : start + size])}}}" for start in range(0, len(items), size)]
