@@ -292,19 +292,17 @@ def test_a_second_process_compiles_nothing_not_even_the_runtime():
     code = f"""if True:
         import sys, numpy as np, fusel
         from fusel.compiler.store import image_sections
-        from fusel.native import backend
         image_sections.compiler_identity = lambda: "the compiler under test"
-        if sys.argv[1] == "second":
-            backend._optimize = None
-        print(fusel.compile({adding(5)!r})(np.float32([1, 2])))"""
-    for turn in ("first", "second"):
-        assert subprocess.check_output([sys.executable, "-c", code, turn], text=True) == "[6. 2.]\n"
+        print(fusel.compile({adding(5)!r})(np.float32([1, 2])), "fusel.native.emission" in sys.modules)"""
+    for has_compiled in (True, False):
+        assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"[6. 2.] {has_compiled}\n"
 
 
 def test_the_runtime_of_another_python_is_not_reused(monkeypatch):
     """It knows where a tuple keeps its items."""
-    assert cache.cached_object("runtime", host_cpu(), lambda: b"ours") == b"ours"
-    assert cache.cached_object("runtime", host_cpu(), lambda: b"again") == b"ours"
+    monkeypatch.setattr("fusel.native.emission.emit_object", lambda text, _: text.encode())
+    assert cache.cached_object("runtime", host_cpu(), lambda _: "ours") == b"ours"
+    assert cache.cached_object("runtime", host_cpu(), lambda _: "again") == b"ours"
     with monkeypatch.context() as patch:
         patch.setattr(sys.implementation, "cache_tag", "cpython-399")
-        assert cache.cached_object("runtime", host_cpu(), lambda: b"theirs") == b"theirs"
+        assert cache.cached_object("runtime", host_cpu(), lambda _: "theirs") == b"theirs"

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 from support.mpi import launch, needs_mpi
@@ -133,13 +134,27 @@ def test_an_unsupported_jax_is_named():
     assert "does not support jax 0.13.0.dev1; run: pip install 'jax>=0.10.2,<0.13'" in process.stderr
 
 
-def test_a_second_run_compiles_nothing_even_if_its_lines_moved(tmp_path):
+# Whatever reads, holds or rewrites a graph, and whatever writes LLVM text or compiles it.
+ONLY_FOR_COMPILING = """
+    analysis passes planning index distributed report loops.math stablehlo.reader stablehlo.syntax.scanner
+    hlo.module hlo.attributes hlo.ops hlo.text hlo.meshes compiler.weights compiler.compilation
+    native.builder native.unit native.emission native.system_calls runtime.thunks runtime.lowlevel.whole
+    jax.plugin.functions jax.ffi backends.cuda.machine
+"""
+
+
+def test_a_second_run_imports_no_compiler_even_if_its_lines_moved(tmp_path):
     script = """
-        print(jax.pure_callback(np.{}, jnp.zeros(2), jnp.arange(2.0) + 1), "fusel.passes" in sys.modules)
+        x = jnp.arange(2.0) + 1
+        print(*sys.modules)
+        print(jax.pure_callback(np.{}, jnp.zeros(2), x), "fusel.passes" in sys.modules)
     """
     cache = {"FUSEL_CACHE": "1", "FUSEL_CACHE_DIR": str(tmp_path)}
-    assert output_of(script.format("negative"), **cache) == "[-1. -2.] True"
-    assert output_of("\n\n" + script.format("square"), **cache) == "[1. 4.] False"
+    assert output_of(script.format("negative"), **cache).endswith("\n[-1. -2.] True")
+    imported, result = output_of("\n\n" + script.format("square"), **cache).split("\n")
+    assert result == "[1. 4.] False"
+    unwanted = {f"fusel.{name}" for name in ONLY_FOR_COMPILING.split()}
+    assert all(map(find_spec, unwanted)) and not unwanted.intersection(imported.split())
 
 
 def test_arrays_and_programs_may_be_freed_while_an_exception_unwinds():

@@ -27,7 +27,7 @@ def add():
 
 
 def test_plain_arguments_never_reach_python(add, monkeypatch):
-    monkeypatch.setattr(executable, "check_arguments", None)
+    monkeypatch.setattr("fusel.hlo.arguments.check_arguments", None)
     assert add(X, X).tolist() == (2 * X).tolist()
 
 

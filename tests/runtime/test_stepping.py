@@ -19,18 +19,18 @@ from fusel.hlo.module import Metadata
 from fusel.hlo.shape import Shape
 from fusel.report.profile import print_profile
 from fusel.runtime import Executor
-from fusel.runtime.image import SteppedImage
+from fusel.runtime.image import HostCall
 from fusel.runtime.memory import DeviceMemory, Region
 from fusel.runtime.profiler import Profiler
 from fusel.runtime.schedule import schedule_thunks
 from fusel.runtime.stepped_executable import SteppedExecutable
+from fusel.runtime.stepped_image import SteppedImage
 from fusel.runtime.stepper import Stepper, prepare
 from fusel.runtime.stream import Stream
 from fusel.runtime.thunks import (
     BufferSlice,
     ConditionalThunk,
     CopyThunk,
-    HostCall,
     HostCallThunk,
     KernelThunk,
     SequentialThunk,

@@ -4,7 +4,7 @@ import pytest
 from fusel.errors import ParseError
 from fusel.hlo.dtype import DType
 from fusel.stablehlo.reader import parse_stablehlo
-from fusel.stablehlo.syntax.types import ELEMENT_TYPES
+from fusel.stablehlo.syntax.element_types import ELEMENT_TYPES
 
 
 def constant(literal, kind, after=""):

@@ -8,7 +8,7 @@ from scipy import special
 from fusel.hlo.dtype import DType
 from fusel.hlo.interpreter import evaluate
 from fusel.stablehlo.reader import parse_stablehlo
-from fusel.stablehlo.syntax.types import ELEMENT_TYPES
+from fusel.stablehlo.syntax.element_types import ELEMENT_TYPES
 
 INF, NAN = np.inf, np.nan
 

@@ -13,8 +13,7 @@ from fusel.native.system_calls import system_calls
 from fusel.native.target import host_target
 from fusel.native.types import F32, POINTER, S32, S64
 from fusel.native.unit import Unit
-from fusel.runtime.image import Image, Interface
-from fusel.runtime.thunks import HostCall
+from fusel.runtime.image import HostCall, Image, Interface
 
 
 def f32(*dims):

@@ -141,12 +141,16 @@ def test_a_new_thread_has_a_roomy_stack_and_an_identity_of_its_own():
     body = unit.define("body", [POINTER], POINTER)
     _fill_a_frame(body, 1 << 20, body.parameters[0])
     body.store(system_calls(body).thread_id(), body.parameters[0], 2)
-    body.call(body.symbol(unit.import_address(ctypes.cast(finish, ctypes.c_void_p).value)), None)
+    body.call(body.symbol(unit.import_symbol("finish")), None)
     body.ret(0)
     f = unit.define("start", [POINTER], S64, is_exported=True)
     f.store(system_calls(f).thread_id(), f.parameters[0], 3)
     f.ret(system_calls(f).start_thread(f.symbol("@body"), f.parameters[0]).to(S64))
-    library = Library([emit_object(unit.text(), unit.target)], ["start"], unit.imports)
+    library = Library(
+        [emit_object(unit.text(), unit.target)],
+        ["start"],
+        {"finish": ctypes.cast(finish, ctypes.c_void_p).value},
+    )
     KEPT.extend([library, finish])  # Nothing tells when the thread has left them.
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library.address("start"))(table.ctypes.data)
     is_done.wait()

@@ -110,7 +110,7 @@ def test_an_export_for_macos_computes_the_same_where_it_needs_nothing_of_macos(t
         ctypes.CDLL(None),
     )
     imports = {
-        ctypes.cast(c[name], ctypes.c_void_p).value: f"_{name}" for name in ("memcpy", "memset", "bzero")
+        f"_{name}": ctypes.cast(c[name], ctypes.c_void_p).value for name in ("memcpy", "memset", "bzero")
     }
     library = Library([export.object.read_bytes()], ["_layer_run"], imports)
     assert np.array_equal(call(library.address("_layer_run")), X @ ROWS)

@@ -10,7 +10,8 @@ from fusel.backends.protocol import Backend, Code
 from fusel.compiler.pipeline import fusing_passes, loop_passes, lowering_passes
 from fusel.compiler.progress import show_progress
 from fusel.compiler.store.kept_objects import KeptObjects
-from fusel.compiler.weights import Prologue, Unbound, lift_weights
+from fusel.compiler.unbound import Prologue, Unbound
+from fusel.compiler.weights import lift_weights
 from fusel.hlo.attributes import Parameter
 from fusel.hlo.module import Module
 from fusel.loops.machine import Machine, Multicore
@@ -82,11 +83,14 @@ class Compilation:
         if (split := self.split) is None:
             yield lambda: None
             return
-        numbers = (x.number for x in split.reads if isinstance(x, Parameter))
+        reads = tuple(
+            (True, x.number) if isinstance(x, Parameter) else (False, x.weight) for x in split.reads
+        )
+        numbers = (number for is_parameter, number in reads if is_parameter)
         guessed = tuple(number for number in numbers if number not in self.source.fixed_parameters)
         compilation = Compilation(split.module, CpuBackend(), verify=self._verify, calls=_PROLOGUE_CALLS)
         with compilation._start(compilation.code()) as image:
-            yield lambda: Prologue(image(), split.reads, guessed)
+            yield lambda: Prologue(image(), reads, guessed)
 
     @contextmanager
     def _start(self, code: Code) -> Iterator[Callable[[], Any]]:

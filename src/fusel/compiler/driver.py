@@ -1,30 +1,32 @@
 """Gets a program for this machine, from a file, the cache or the compiler.
 
-The passes and the code generator are imported only when there is something to compile.
+Whatever knows of graphs is imported only when there is one: a hit for a text needs none.
 """
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusel.backends.protocol import Backend, Loaded
 from fusel.backends.table import find_backend
 from fusel.collector import collector_paused
 from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.compiler.program import Program, Request
-from fusel.compiler.store.cache import Entry, emit_cached_object
-from fusel.compiler.store.digest import digest_module, digest_text
+from fusel.compiler.store.cache import Entry, cached_object, digest_text
 from fusel.compiler.store.executables import SavedExecutable
+from fusel.compiler.unbound import Unbound, frozen
 from fusel.compiler.watching import WATCHERS
-from fusel.compiler.weights import Unbound, frozen, lift_weights
-from fusel.hlo.attributes import Literal
 from fusel.hlo.dtype import Array
-from fusel.hlo.module import Module
 from fusel.runtime.imports import Callback
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.resources import choose_threads
+
+if TYPE_CHECKING:
+    from fusel.hlo.module import Module
 
 __all__ = ["Program", "compile_module", "compile_text", "load_code", "load_executable"]
 
@@ -39,7 +41,9 @@ def compile_module(
     is_only_called: bool = False,
 ) -> Program:
     """A program that is never saved or profiled needs no copy of a weight that only its prologue reads."""
-    source = _snapshot(module)
+    from fusel.compiler.weights import snapshot
+
+    source = snapshot(module)
     if not is_only_called:
         source.weights = tuple(map(frozen, source.weights))
     return _compile_lifted(source, find_backend(device), threads, callbacks)
@@ -61,6 +65,8 @@ def compile_text(
     backend = find_backend(device)
 
     def source() -> Module:
+        from fusel.compiler.weights import lift_weights
+
         module = parse()
         lift_weights(module)
         return module
@@ -84,12 +90,14 @@ def load_executable(path: str | os.PathLike[str], threads: int | None = None) ->
     saved, backend = SavedExecutable(path), find_backend("cpu")
     if not WATCHERS and (code := saved.code(backend.machine())):
         return _load(code, saved.weights, Request(saved.module, backend, choose_threads(threads)))
-    return _compile_lifted(_snapshot(saved.module()), backend, threads, ())
+    return compile_module(saved.module(), threads=threads)
 
 
 def _compile_lifted(
     module: Module, backend: Backend[Any], threads: int | None, callbacks: Sequence[Callback]
 ) -> Program:
+    from fusel.compiler.store.digest import digest_module
+
     request = Request(lambda: module, backend, choose_threads(threads), callbacks)
     if WATCHERS and backend.is_stored:
         return WATCHERS[0].compile(request)
@@ -116,7 +124,7 @@ def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:
 
 
 def load_code(code: Unbound, weights: Sequence[Array], request: Request) -> Loaded:
-    native_runtime(emit_cached_object)  # Else the executable compiles it, being below the cache.
+    native_runtime(cached_object)  # Else the executable compiles it, being below the cache.
 
     def load(arguments: Sequence[Array]) -> Loaded:
         image = code.bind(weights, arguments, request.threads)
@@ -131,14 +139,3 @@ def load_code(code: Unbound, weights: Sequence[Array], request: Request) -> Load
         return _compile_lifted(module, request.backend, request.threads, request.callbacks).executable
 
     return BoundOnCall(code, load, compile_without) if code.fixed_parameters else load(())
-
-
-def _snapshot(module: Module) -> Module:
-    """A copy with its weights lifted. The module's owner can change nothing else in it."""
-    twin = module.clone()
-    lift_weights(twin)
-    for computation in twin.computations():
-        for x in computation.instructions:
-            if isinstance(x.attrs, Literal) and x.attrs.value.flags.writeable:
-                x.attrs = Literal(x.attrs.value.copy())
-    return twin

@@ -15,11 +15,11 @@ import numpy as np
 
 from fusel.backends.protocol import Loaded
 from fusel.compiler.store.image_sections import bytes_of
-from fusel.compiler.weights import Unbound
+from fusel.compiler.unbound import Unbound
 from fusel.hlo.dtype import Array
 from fusel.runtime.executable import Executable
 from fusel.runtime.lowlevel.foreign import item_addresses
-from fusel.runtime.lowlevel.heap import is_own_array
+from fusel.runtime.lowlevel.library import is_own_array
 from fusel.runtime.resources import memory_bytes
 
 if TYPE_CHECKING:

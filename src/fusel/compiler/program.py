@@ -1,5 +1,7 @@
 """What `fusel.compile` returns."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from fusel.backends.protocol import Backend, Loaded, Stepped
 from fusel.compiler.store.executables import write_executable
 from fusel.compiler.store.files import writing
+from fusel.compiler.unbound import Unbound
 from fusel.compiler.watching import PROGRAMS
-from fusel.compiler.weights import Unbound
 from fusel.errors import UnsupportedError
-from fusel.hlo.module import Module
 from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
 if TYPE_CHECKING:
     from fusel.compiler.compilation import Compilation
+    from fusel.hlo.module import Module
     from fusel.runtime.profile import Profile
     from fusel.runtime.stream import Pending, Stream
 
@@ -80,16 +82,16 @@ class Program:
         with writing(path) as file:
             write_executable(file, self.request.source(), code, backend.machine())
 
-    def enqueue(self, stream: "Stream", *arrays: Any) -> "Pending[Any]":
+    def enqueue(self, stream: Stream, *arrays: Any) -> Pending[Any]:
         """Queue a call on a stream, which reads the arrays when it gets there."""
         return self.executable.enqueue(stream, *arrays)
 
-    def profile(self, *arrays: Any) -> "Profile":
+    def profile(self, *arrays: Any) -> Profile:
         """Run, and time each kernel."""
         return (self._timed if isinstance(self.executable.image, Image) else self.stepped.profile)(*arrays)
 
     @cached_property
-    def _timed(self) -> Callable[..., "Profile"]:
+    def _timed(self) -> Callable[..., Profile]:
         compilation, request = self._compilation(), self.request
         code, tallies = compilation.timed()
         image = code.bind(compilation.optimized.weights, threads=request.threads)
@@ -100,7 +102,7 @@ class Program:
         image, request = self._compilation().image(is_stepped=True), self.request
         return request.backend.load_stepped(image, request.threads, request.callbacks)
 
-    def _compilation(self) -> "Compilation":
+    def _compilation(self) -> Compilation:
         from fusel.compiler.compilation import Compilation
 
         _ = self.executable.image  # A program of several devices has no one image, and says so.

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from fusel.compiler.compilation import Compilation
 from fusel.compiler.store.image_sections import bytes_of
-from fusel.compiler.weights import LARGE_ELEMENTS, lift_weights
+from fusel.compiler.unbound import LARGE_ELEMENTS
+from fusel.compiler.weights import lift_weights
 from fusel.hlo import ops
 from fusel.hlo.attributes import Weight
 from fusel.hlo.dtype import Array

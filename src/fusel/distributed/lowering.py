@@ -26,7 +26,7 @@ from fusel.hlo.ops.custom_calls import GROUP_STEP_TARGET, callback_index, is_hos
 from fusel.hlo.shape import AnyShape, Dims, Shape, TupleShape
 from fusel.passes.expand.collectives import wrap_results
 from fusel.passes.flatten import leaves, nest
-from fusel.runtime.thunks import HostCall
+from fusel.runtime.image import HostCall
 
 Recipe = Callable[[int], Step]  # From a device's number.
 

@@ -14,10 +14,11 @@ from fusel.errors import FuselError, UnsupportedError, VerifyError
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder, build_computation
-from fusel.hlo.meshes import JOIN_TARGET, SPLIT_TARGET, Tiling, marker_tilings, named_meshes
+from fusel.hlo.meshes import JOIN_TARGET, SPLIT_TARGET, marker_tilings, named_meshes
 from fusel.hlo.module import Computation, Donation, Instruction, Module
 from fusel.hlo.ops.custom_calls import is_host_callback
 from fusel.hlo.shape import Shape
+from fusel.hlo.tiling import Tiling
 
 AUTOMATIC_NOTICE = "the program is sharded automatically, which fusel does not do, so it runs on one device"
 

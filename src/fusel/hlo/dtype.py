@@ -1,15 +1,19 @@
 """Element types. In memory every element takes whole bytes, exactly as in NumPy and ml_dtypes."""
 
+from __future__ import annotations
+
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
-import numpy.typing as npt
 
 from fusel.errors import UnsupportedError
 
-Array = npt.NDArray[Any]
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 
 
 class DType(Enum):
@@ -67,12 +71,12 @@ class DType(Enum):
         return self.text
 
     @property
-    def real(self) -> "DType":
+    def real(self) -> DType:
         """The type of a complex number's parts; any other type is its own."""
         return {DType.C64: DType.F32, DType.C128: DType.F64}.get(self, self)
 
     @staticmethod
-    def of(numpy: npt.DTypeLike) -> "DType":
+    def of(numpy: npt.DTypeLike) -> DType:
         """The element type that a NumPy type holds, in either byte order."""
         found = np.dtype(numpy)
         dtype = _BY_NUMPY.get(found if found.isnative else found.newbyteorder())

@@ -1,10 +1,15 @@
 """The stated limits on a program. All are far above real use, and past one the refusal is quick."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from fusel.errors import LimitError
-from fusel.hlo.module import Computation, Module
 from fusel.hlo.shape import Dims
+
+if TYPE_CHECKING:
+    from fusel.hlo.module import Computation, Module
 
 MAX_FILE_BYTES = 2**31
 MAX_NESTING = 64  # Of tuples and brackets.

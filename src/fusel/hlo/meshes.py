@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusel.errors import LimitError, ParseError, UnsupportedError, VerifyError
+from fusel.errors import LimitError, ParseError, UnsupportedError
 from fusel.hlo import limits
 from fusel.hlo.attributes import CustomCall
-from fusel.hlo.dtype import Array
 from fusel.hlo.module import Module
-from fusel.hlo.shape import Dims, Shape
+from fusel.hlo.shape import Dims
 from fusel.hlo.text.lexical import quote
+from fusel.hlo.tiling import Tiling
 
 SPLIT_TARGET, JOIN_TARGET = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
 
@@ -56,42 +56,6 @@ class Mesh:
         axes = ", ".join(f'"{name}"={size}' for name, size in zip(self.names, self.sizes, strict=True))
         is_plain = self.devices == tuple(range(len(self.devices)))
         return f"<[{axes}]>" if is_plain else f"<[{axes}], device_ids={list(self.devices)}>"
-
-
-class Tiling:
-    """How an array is dealt out to devices.
-
-    `devices` has an axis for each of the array's, with an element for each piece. Two more follow: the
-    devices whose values add up to a piece, and those that hold copies.
-    """
-
-    def __init__(self, devices: Array) -> None:
-        self.devices = devices
-        *counts, self.terms, _ = devices.shape
-        self.counts = tuple(counts)
-        # For each device, its piece along each axis and then its term.
-        self.places = np.stack(np.unravel_index(np.argsort(devices, None), devices.shape)[:-1], 1)
-
-    @classmethod
-    def replicated(cls, rank: int, device_count: int) -> "Tiling":
-        return cls(np.arange(device_count).reshape(*[1] * (rank + 1), device_count))
-
-    @property
-    def is_replicated(self) -> bool:
-        return bool(self.devices.shape[-1] == self.devices.size)
-
-    def shard(self, whole: Shape) -> Shape:
-        if len(self.counts) != whole.rank or any(map(int.__mod__, whole.dims, self.counts)):
-            raise VerifyError(f"{whole} cannot be cut into {list(self.counts)} equal pieces")
-        return whole.with_dims(tuple(map(int.__floordiv__, whole.dims, self.counts)))
-
-    def groups(self, axis: int) -> tuple[Dims, ...]:
-        """The devices that differ only along one axis of `devices`."""
-        rows = np.moveaxis(self.devices, axis, -1).reshape(-1, self.devices.shape[axis])
-        return tuple(map(tuple, rows.tolist()))
-
-    def deals_like(self, other: "Tiling") -> bool:
-        return bool(np.array_equal(self.places, other.places))
 
 
 def parse_mesh(text: str) -> Mesh:

@@ -267,6 +267,12 @@ class Module:
 
         return print_module(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As text, since `copy` and `pickle` would duplicate the opcodes and recurse along chains."""
+        from fusel.hlo.text.parser import parse_hlo
+
+        return parse_hlo, (str(self),)
+
 
 def remove_if_dead(computation: Computation, instruction: Instruction) -> bool:
     """Remove an instruction that nothing needs, and then whatever only it needed."""

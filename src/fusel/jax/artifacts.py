@@ -15,7 +15,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from fusel.compiler.weights import frozen_copy
+from fusel.compiler.unbound import frozen_copy
 from fusel.errors import ArgumentError, ParseError, UnsupportedError
 from fusel.hlo import limits
 from fusel.hlo.dtype import Array

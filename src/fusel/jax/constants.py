@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir import ir
 
-from fusel.compiler.weights import LARGE_ELEMENTS
+from fusel.compiler.unbound import LARGE_ELEMENTS
 from fusel.hlo.dtype import Array
 from fusel.jax.mlir import copy_module, find_operations
 from fusel.runtime.imports import capsule_address

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fusel.backends.table import find_backend
-from fusel.compiler.weights import frozen
+from fusel.compiler.unbound import frozen
 from fusel.hlo import ops
 from fusel.hlo.attributes import Literal
 from fusel.hlo.build.builder import Builder

@@ -27,7 +27,7 @@ from fusel.jax.source import Port, Source
 from fusel.jax.status import Code, StatusError
 from fusel.jax.words import words_at
 from fusel.runtime.executable import Executable
-from fusel.runtime.lowlevel.shim import brief_table
+from fusel.runtime.lowlevel.binding import brief_table
 from fusel.runtime.memory import Region
 
 _TARGET = "fusel_program"

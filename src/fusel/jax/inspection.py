@@ -10,12 +10,10 @@ from fusel.jax import private
 from fusel.jax.mlir import attributes_of, find_operations
 from fusel.jax.protobuf import op_sharding
 
-TARGET = "InspectSharding"
 
-
-def report_shardings(propagated: Any, meshes: Mapping[str, Mesh]) -> None:
+def report_shardings(propagated: Any, target: str, meshes: Mapping[str, Mesh]) -> None:
     for call in find_operations(propagated, ["stablehlo.custom_call"]):
-        if call.attributes["call_target_name"].value == TARGET:
+        if call.attributes["call_target_name"].value == target:
             key = call.attributes["backend_config"].value_bytes
             private.report_sharding(key, None if _is_manual(call) else _sharding(call.operands[0], meshes))
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from fusel.errors import UnsupportedError
+from fusel.hlo.limits import check_dims
 from fusel.hlo.shape import Shape
-from fusel.stablehlo.syntax.types import TypeParser
+from fusel.stablehlo.syntax.element_types import ELEMENT_TYPES
+
+_ARRAY_TYPE = re.compile(r"tensor<((?:\d+x)*)(.+)>")
 
 
 def entry_function(operation: Any) -> Any:
@@ -19,6 +23,12 @@ def entry_function(operation: Any) -> Any:
 
 @lru_cache(4096)
 def shape_of(type_text: str) -> Shape:
+    """A plain array needs no parser, so a cache hit imports none."""
+    if (plain := _ARRAY_TYPE.fullmatch(type_text)) and plain[2] in ELEMENT_TYPES:
+        check_dims(dims := tuple(map(int, plain[1].split("x")[:-1])))
+        return Shape(ELEMENT_TYPES[plain[2]], dims)
+    from fusel.stablehlo.syntax.types import TypeParser
+
     shape = TypeParser(type_text, "<a type of JAX's>").type()
     if not isinstance(shape, Shape):
         raise UnsupportedError(f"JAX's backend passes arrays, not the tuple {shape}")

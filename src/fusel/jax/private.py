@@ -29,7 +29,6 @@ from jaxlib.mlir.dialects import stablehlo
 
 from fusel.errors import ArgumentError
 from fusel.hlo.dtype import Array
-from fusel.hlo.module import Place
 from fusel.jax.platform import PLATFORM
 from fusel.runtime.imports import capsule_address
 
@@ -62,10 +61,10 @@ def lowering_afresh() -> Iterator[None]:
         jax.clear_caches()
 
 
-def replayed_stack() -> list[Place]:
-    """The stack of the traced operation that JAX is now running or transposing, innermost first."""
+def replayed_stack() -> list[tuple[str, int]]:
+    """The paths and lines of the traced operation that JAX is running or transposing, innermost first."""
     traceback = source_info_util._source_info_context.context.traceback
-    return [Place(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 # `fusel.jit`.

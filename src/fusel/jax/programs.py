@@ -4,6 +4,8 @@ A program that is only sharded automatically needs no partitioner within a proce
 arrays and all threads. One that has a `shard_map` runs as a group, on threads or on the ranks of an MPI job.
 """
 
+from __future__ import annotations
+
 import hashlib
 import io
 import json
@@ -22,10 +24,9 @@ from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.compiler.program import Program
 from fusel.compiler.store.container import read_container, write_container
 from fusel.compiler.store.image_sections import decode_code, encode_code
-from fusel.compiler.weights import Unbound, lift_weights
+from fusel.compiler.unbound import Unbound
 from fusel.errors import ArgumentError
 from fusel.hlo.dtype import Array
-from fusel.hlo.module import Module
 from fusel.jax import private
 from fusel.jax.shards import Dealing, from_layout, to_layout
 from fusel.jax.source import Source
@@ -35,6 +36,7 @@ from fusel.runtime.imports import Callback
 
 if TYPE_CHECKING:
     from fusel.compiler.compilation import Compilation
+    from fusel.hlo.module import Module
 
 Call = Callable[..., Any]
 
@@ -164,9 +166,10 @@ class Compiled:
 
         return rearranging
 
-    def compilation(self) -> "Compilation":
+    def compilation(self) -> Compilation:
         """The program once more, for a look at it. In a group it is that of the first device."""
         from fusel.compiler.compilation import Compilation
+        from fusel.compiler.weights import lift_weights
 
         if self.program:
             module = self._parse()

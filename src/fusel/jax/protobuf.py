@@ -1,6 +1,6 @@
 """The few protocol buffers that JAX is sent, and as much of their wire format as those need."""
 
-from fusel.hlo.meshes import Tiling
+from fusel.hlo.tiling import Tiling
 
 _REPLICATED, _TILED, _UNREDUCED = 0, 3, 6  # Kinds of sharding.
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fusel.hlo.dtype import Array
-from fusel.hlo.meshes import Tiling
 from fusel.hlo.shape import Dims, Shape
+from fusel.hlo.tiling import Tiling
 from fusel.runtime.lowlevel.foreign import WORD_BYTES, WRITEABLE, NdArray
 from fusel.runtime.lowlevel.library import native_runtime
 

@@ -1,24 +1,28 @@
 """What JAX asks a backend to compile: an MLIR module, as JAX lowered it, and its callbacks."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir import ir
 
 from fusel.compiler.watching import WATCHERS
 from fusel.errors import ArgumentError, UnsupportedError
-from fusel.hlo.meshes import Mesh, Tiling, parse_mesh, read_tilings
-from fusel.hlo.module import Module
 from fusel.hlo.shape import Dims, Shape
-from fusel.jax import inspection, private
+from fusel.hlo.tiling import Tiling
 from fusel.jax.constants import CONSTANT_TARGET, detach_constants, text_if_small
 from fusel.jax.mlir import copy_module, entry_function, shape_of
 from fusel.runtime.imports import Callback
 
+if TYPE_CHECKING:
+    from fusel.hlo.module import Module
+
 _CALL_TARGET = re.compile(r'stablehlo\.custom_call @"?+([^"(]++)')
+_INSPECTION_TARGET = "InspectSharding"
 _READ_AS_OPERATIONS = ("mhlo.", "CustomSPMDPartitioning", CONSTANT_TARGET)
 _ANSWERS_TO_JAX = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.layout_mode", "mhlo.memory_kind")
 
@@ -101,7 +105,7 @@ class Source:
         operation, callbacks, self.has_weights = module.operation, list(self.callbacks), bool(detached)
         text = whole or operation.get_asm(assume_verified=True)
         targets = {name for name in _CALL_TARGET.findall(text) if not name.startswith(_READ_AS_OPERATIONS)}
-        self._is_inspected = inspection.TARGET in targets
+        self._is_inspected = _INSPECTION_TARGET in targets
         if foreign := _unknown(targets):
             from fusel.jax.ffi.binding import bind_foreign_calls
 
@@ -130,31 +134,24 @@ class Source:
     @cached_property
     def tilings(self) -> tuple[list[Tiling], list[Tiling]]:
         """How the parameters and the results are dealt out. What JAX left open, Shardy's propagation says."""
-        operation, ports = self.module.operation, (self.parameters, self.results)
-        if self.partitions > 1 and (self._is_inspected or any(map(_is_open, (*ports[0], *ports[1])))):
-            with self.module.context:
-                operation = operation.clone(ip=False)
-                passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(operation)
-            ports = _ports(operation)
-        meshes = {
-            each.attributes["sym_name"].value: parse_mesh(str(each.attributes["mesh"]))
-            for each in (operation.regions[0].blocks[0] if self.partitions > 1 else ())
-            if each.operation.name == "sdy.mesh"
-        }
-        if self._is_inspected:
-            inspection.report_shardings(operation, meshes)
-        parameters, results = ([self._tiling(port, meshes) for port in side] for side in ports)
-        return parameters, results
+        sides = self.parameters, self.results
+        if self.partitions == 1 and not self._is_inspected:
+            parameters, results = ([Tiling.replicated(port.shape.rank, 1) for port in side] for side in sides)
+            return parameters, results
+        from fusel.jax import inspection, shardings
 
-    def _tiling(self, port: Port, meshes: Mapping[str, Mesh]) -> Tiling:
-        found: list[Tiling] = []
-        if self.partitions > 1 and "sdy.sharding" in port.marks:
-            found = read_tilings(str(port.marks["sdy.sharding"]), meshes)
-        elif self.partitions > 1 and "mhlo.sharding" in port.marks:
-            found = list(map(Tiling, private.tile_assignment(port.marks["mhlo.sharding"].value)))
-        if found and found[0].devices.size == self.partitions and not found[0].is_replicated:
-            return found[0]
-        return Tiling.replicated(port.shape.rank, self.partitions)
+        operation = self.module.operation
+        is_open = any(shardings.is_open(port.marks) for side in sides for port in side)
+        if self.partitions > 1 and (self._is_inspected or is_open):
+            sides = _ports(operation := shardings.propagated(operation))
+        meshes = shardings.declared_meshes(operation) if self.partitions > 1 else {}
+        if self._is_inspected:
+            inspection.report_shardings(operation, _INSPECTION_TARGET, meshes)
+        parameters, results = (
+            [shardings.tiling_of(port.shape, port.marks, meshes, self.partitions) for port in side]
+            for side in sides
+        )
+        return parameters, results
 
     def stub(self, parameters: Sequence[str], body: str) -> Any:
         """A module with these declarations of parameters, whose `body` takes `%pN` and makes `%rN`."""
@@ -174,10 +171,6 @@ def _unknown(targets: set[str]) -> set[str]:
     from fusel.hlo.ops.custom_calls import is_known_target
 
     return {name for name in targets if not is_known_target(name)}
-
-
-def _is_open(port: Port) -> bool:
-    return "mhlo.sharding" not in port.marks and "?" in str(port.marks.get("sdy.sharding", "?"))
 
 
 def _ports(operation: Any) -> tuple[list[Port], list[Port]]:

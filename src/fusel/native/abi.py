@@ -11,11 +11,16 @@ The entry sets the standard floating-point mode for the run. A long kernel leave
 the run is cancelled, so no other kernel may follow it then.
 """
 
-from enum import IntEnum
+from __future__ import annotations
 
-from fusel.native.builder import Builder
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
 from fusel.native.types import POINTER, S64, Type
-from fusel.native.value import Value
+
+if TYPE_CHECKING:
+    from fusel.native.builder import Builder
+    from fusel.native.value import Value
 
 ALIGNMENT = 64
 ENTRY_NAME = "run"

@@ -8,7 +8,6 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from fusel.errors import load_error
-from fusel.native.coff import CoffLibrary
 from fusel.native.target import OperatingSystem, host_target
 from fusel.native.turns import LLVM_LOCK, run_when_free
 
@@ -19,17 +18,19 @@ class Library:
     """Objects linked with each other and into this process. Their code lives as long as this handle does."""
 
     def __init__(
-        self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[int, str] | None = None
+        self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None
     ) -> None:
         self._tracker: Any
         if host_target().system is OperatingSystem.WINDOWS:
+            from fusel.native.coff import CoffLibrary
+
             self._tracker = CoffLibrary(list(objects), imports or {})
             return
         builder = llvm.JITLibraryBuilder()
         for object_code in objects:
             builder.add_object_img(object_code)
         builder.add_current_process()
-        for address, name in (imports or {}).items():
+        for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)

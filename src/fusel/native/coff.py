@@ -140,14 +140,15 @@ def _relocate(memory: memoryview, place: int, kind: int, target: int, block_addr
 class CoffLibrary:
     """Gives the address of an export by its name. The code lives as long as this does."""
 
-    def __init__(self, objects: Sequence[bytes], imports: Mapping[int, str]) -> None:
+    def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int]) -> None:
         from fusel.system.windows_code import CodeMemory, function_address
 
-        block, given = Block(objects), {name: address for address, name in imports.items()}
+        block = Block(objects)
         try:
             self._exports, self._memory = block.exports, CodeMemory(block.byte_size)
             block.write(
-                self._memory.address, lambda name: given[name] if name in given else function_address(name)
+                self._memory.address,
+                lambda name: imports[name] if name in imports else function_address(name),
             )
             self._memory.make_executable(block.code_bytes)
         except OSError as error:

@@ -1,10 +1,15 @@
 """Instructions that multiply the narrow elements of two 32-bit words, and add all the products to a lane."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from fusel.native.builder import Builder
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 from fusel.native.types import F32, S16, S32, U8, U32, Kind, Type
-from fusel.native.value import Value
+
+if TYPE_CHECKING:
+    from fusel.native.builder import Builder
+    from fusel.native.value import Value
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,7 +25,6 @@ class Unit:
         self._shared: dict[Hashable, str] = {}
         self.settled: list[Builder] = []  # The functions that are named by their content, in order.
         self.is_cold = False  # Whether every function is.
-        self.imports: dict[int, str] = {}
         self.attributes = ""  # LLVM's, for every function.
 
     def define(
@@ -79,9 +78,8 @@ class Unit:
             self._globals[name] = f"@{name} = private unnamed_addr constant {_array(content)}, align 64"
         return "@" + self._data[content]
 
-    def import_address(self, address: int) -> str:
-        """A reference to something in this process. The text only numbers it; `Library` takes `imports`."""
-        name = self.imports.setdefault(address, f"fusel_import{len(self.imports)}")
+    def import_symbol(self, name: str) -> str:
+        """A reference to something in this process, whose address `Library` is given under this name."""
         self._globals[name] = f"@{name} = {self.target.import_linkage} global i8"
         return f"@{name}"
 

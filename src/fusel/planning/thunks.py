@@ -14,12 +14,11 @@ from fusel.hlo.ops.custom_calls import callback_index
 from fusel.native.abi import ALIGNMENT
 from fusel.planning.buffers import Assignment, Copy, Fork, Plan, Run, Step, Storage
 from fusel.planning.order import SMALL_BYTES
-from fusel.runtime.image import Interface
+from fusel.runtime.image import HostCall, Interface
 from fusel.runtime.thunks import (
     BufferSlice,
     ConditionalThunk,
     CopyThunk,
-    HostCall,
     HostCallThunk,
     KernelThunk,
     ParallelThunk,

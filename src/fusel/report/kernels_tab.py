@@ -23,9 +23,9 @@ from fusel.report.page import (
     size,
 )
 from fusel.report.recording import Recording
-from fusel.runtime.image import SteppedImage
 from fusel.runtime.profile import Profile
 from fusel.runtime.resources import choose_threads, memory_bytes
+from fusel.runtime.stepped_image import SteppedImage
 from fusel.runtime.thunks import KernelThunk, Thunk
 
 _MOST_CYCLES = 1e11  # For one run of every kernel: half a minute or so.

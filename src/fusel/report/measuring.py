@@ -18,9 +18,9 @@ from fusel.backends.cpu.backend import CpuBackend
 from fusel.compiler.compilation import Compilation
 from fusel.hlo.shape import Dims
 from fusel.hlo.text.parser import parse_hlo
-from fusel.runtime.image import SteppedImage
 from fusel.runtime.profile import Profile
 from fusel.runtime.stepped_executable import SteppedExecutable
+from fusel.runtime.stepped_image import SteppedImage
 from fusel.runtime.thunks import (
     BufferSlice,
     ConditionalThunk,

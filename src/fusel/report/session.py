@@ -159,7 +159,7 @@ def _caller(stops_at_own: bool = False) -> Metadata | None:
     if "jax" in sys.modules:
         from fusel.jax.private import replayed_stack
 
-        stack = replayed_stack()
+        stack = list(map(Place._make, replayed_stack()))
     frame: Any = None if any(is_own(place.path) for place in stack) else sys._getframe(1)
     while frame:
         if (is_users := is_own(frame.f_code.co_filename)) or not stops_at_own:

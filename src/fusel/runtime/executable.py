@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fusel.errors import ArgumentError
-from fusel.hlo.arguments import check_arguments
 from fusel.hlo.dtype import Array
 from fusel.native.abi import ENTRY_NAME
 from fusel.native.backend import Library
 from fusel.runtime.image import Image, Interface
 from fusel.runtime.imports import Callback, HostCalls, lapack_table
+from fusel.runtime.lowlevel.binding import Binding
 from fusel.runtime.lowlevel.library import native_runtime
-from fusel.runtime.lowlevel.shim import SHIM_AT, Binding
+from fusel.runtime.lowlevel.symbols import SHIM_AT
 from fusel.runtime.memory import DeviceMemory
 from fusel.runtime.resources import choose_threads, memory_bytes, refuse_allocation
 
@@ -82,7 +82,7 @@ class Executable:
         if not isinstance(stream, Stream) or stream.executor.platform != "host":
             raise ArgumentError(f"a program for the CPU is enqueued on a host stream, not on {stream!r}")
         views = _with_views(arrays)
-        check_arguments(self.image.interface.parameters, views)
+        _plain_leaves(self.image.interface, *views)
         return stream.compute(partial(self.call, *views))
 
 
@@ -94,6 +94,8 @@ def _with_views(value: Any) -> Any:
 
 
 def _plain_leaves(interface: Interface, /, *arguments: Any, **keywords: Any) -> tuple[Array, ...]:
+    from fusel.hlo.arguments import check_arguments  # Plain arrays never come here.
+
     if keywords:
         raise ArgumentError(f"a program takes its arguments by position, not by name ({', '.join(keywords)})")
     return tuple(check_arguments(interface.parameters, arguments))

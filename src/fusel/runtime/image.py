@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 
 from fusel.hlo.dtype import Array
-from fusel.hlo.shape import AnyShape
-from fusel.runtime.thunks import HostCall, SequentialThunk
+from fusel.hlo.shape import AnyShape, Shape
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A call to the Python callable that is bound at `index`."""
+
+    index: int
+    operands: tuple[Shape, ...]
+    results: tuple[Shape, ...]
 
 
 @dataclass(frozen=True)
@@ -31,26 +39,3 @@ class Image:
 
     objects: tuple[bytes, ...]
     interface: Interface
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One phase of a kernel: an exported function with the ABI's kernel signature."""
-
-    symbol: str
-    tasks: int
-    is_parallel: bool
-
-
-@dataclass(frozen=True)
-class SteppedImage:
-    """The same program with every kernel exported, to be stepped thunk by thunk.
-
-    A kernel's `buffers` are its thunk's operands, then its results, then its workspace.
-    """
-
-    objects: tuple[bytes, ...]
-    interface: Interface
-    thunks: SequentialThunk
-    kernels: tuple[tuple[Launch, ...], ...]
-    small_bytes: tuple[int, ...]  # The size of each allocation in the small space.

@@ -10,8 +10,8 @@ import numpy as np
 
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.dtype import Array, DType
+from fusel.runtime.image import HostCall
 from fusel.runtime.memory import Region
-from fusel.runtime.thunks import HostCall
 
 Callback = Callable[..., Any]
 

@@ -15,7 +15,6 @@ from fusel.native.abi import ALIGNMENT, Context
 from fusel.native.backend import Library
 from fusel.runtime.executor import DeviceExecutor
 from fusel.runtime.host import HostDevice
-from fusel.runtime.image import SteppedImage
 from fusel.runtime.imports import Callback, HostCalls, lapack_table
 from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.memory import DeviceMemory, Region
@@ -23,6 +22,7 @@ from fusel.runtime.profile import Profile
 from fusel.runtime.profiler import Profiler, Work
 from fusel.runtime.resources import choose_threads, require_memory
 from fusel.runtime.schedule import MAX_STREAMS
+from fusel.runtime.stepped_image import SteppedImage
 from fusel.runtime.stepper import Stepper, prepare, step_to_end
 from fusel.runtime.stream import Stream
 from fusel.runtime.thunks import BufferSlice, CopyThunk, HostCallThunk, KernelThunk, Space, Thunk

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fusel.hlo.module import Metadata
-from fusel.hlo.shape import Shape
 
 
 class Space(Enum):
@@ -76,15 +75,6 @@ class KernelThunk(Thunk):
 
     def writes(self) -> Iterator[BufferSlice]:
         return iter((*self.results, self.workspace))
-
-
-@dataclass(frozen=True)
-class HostCall:
-    """A call to the Python callable that is bound at `index`."""
-
-    index: int
-    operands: tuple[Shape, ...]
-    results: tuple[Shape, ...]
 
 
 @dataclass(eq=False)

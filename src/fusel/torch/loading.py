@@ -15,7 +15,7 @@ import torch
 from fusel.compiler.driver import compile_module
 from fusel.compiler.fixed_arguments import BoundOnCall
 from fusel.compiler.program import Program
-from fusel.compiler.store.cache import emit_cached_object
+from fusel.compiler.store.cache import cached_object
 from fusel.compiler.store.image_sections import bytes_of
 from fusel.compiler.watching import WATCHERS
 from fusel.hlo.dtype import Array
@@ -148,7 +148,7 @@ def _shared(constant: Array) -> Array:
 
 @cache
 def _runner() -> int:
-    return link_runner(ctypes.CDLL(torch._C.__file__), emit_cached_object)
+    return link_runner(ctypes.CDLL(torch._C.__file__), cached_object)
 
 
 def _forget(owner: "weakref.ref[Loaded]", key: tuple[int, ...], _: object) -> None:

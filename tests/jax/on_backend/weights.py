@@ -9,7 +9,7 @@ import pytest
 
 from fusel.analysis import likely_weights
 from fusel.compiler import fixed_arguments
-from fusel.compiler.weights import Prologue
+from fusel.compiler.unbound import Prologue
 
 X = np.eye(8, 64, dtype=np.float32)
 

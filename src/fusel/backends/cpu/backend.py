@@ -9,7 +9,7 @@ from fusel.backends.cpu.machine import Cpu, host_cpu
 from fusel.backends.protocol import AnyImage
 from fusel.runtime.executable import Executable
 from fusel.runtime.host import HostDevice
-from fusel.runtime.image import Image, SteppedImage
+from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class CpuBackend:
 
     def load_stepped(self, image: AnyImage, threads: int, callbacks: Sequence[Callback]) -> SteppedExecutable:
         from fusel.runtime.stepped_executable import SteppedExecutable
+        from fusel.runtime.stepped_image import SteppedImage
 
         assert isinstance(image, SteppedImage)
         return SteppedExecutable(image, threads, callbacks)

@@ -29,7 +29,8 @@ from fusel.passes.columns import join_columns
 from fusel.passes.pipeline import Pass
 from fusel.planning.catalog import KernelCatalog
 from fusel.planning.thunks import ThunkProgram
-from fusel.runtime.image import Image, Interface, Launch, SteppedImage
+from fusel.runtime.image import Image, Interface
+from fusel.runtime.stepped_image import Launch, SteppedImage
 
 
 class CpuGenerator:

@@ -12,7 +12,7 @@ from fusel.native.types import POINTER, S32
 from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.planning.catalog import CatalogEntry
-from fusel.runtime.image import Launch
+from fusel.runtime.stepped_image import Launch
 from fusel.runtime.thunks import KernelThunk, SequentialThunk, Thunk
 
 

@@ -24,7 +24,7 @@ from fusel.native.types import POINTER, S32, S64, U8
 from fusel.native.value import Value
 from fusel.planning.order import SMALL_BYTES
 from fusel.planning.thunks import ThunkProgram
-from fusel.runtime.image import Launch
+from fusel.runtime.stepped_image import Launch
 from fusel.runtime.thunks import (
     BufferSlice,
     ConditionalThunk,

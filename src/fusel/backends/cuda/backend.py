@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fusel.backends.cuda.machine import GPU, Gpu
 from fusel.backends.protocol import AnyImage
 from fusel.runtime.imports import Callback
 
 if TYPE_CHECKING:
     from fusel.backends.cuda.generator import GpuGenerator
+    from fusel.backends.cuda.machine import Gpu
     from fusel.backends.cuda.running.device import CudaDevice
     from fusel.backends.cuda.running.executable import GpuExecutable
 
@@ -23,9 +23,11 @@ class CudaBackend:
 
     def machine(self) -> Gpu:
         self.open_device(0)
-        return GPU
+        return self.nominal_machine()
 
     def nominal_machine(self) -> Gpu:
+        from fusel.backends.cuda.machine import GPU
+
         return GPU
 
     def generator(self, machine: Gpu) -> GpuGenerator:

@@ -17,9 +17,8 @@ from pathlib import Path
 from fusel.compiler.store.container import Content, read_container, write_container
 from fusel.compiler.store.files import PARTIAL_PATTERN, replacing
 from fusel.compiler.store.image_sections import code_origin, decode_code, encode_code
-from fusel.compiler.weights import Unbound
+from fusel.compiler.unbound import Unbound
 from fusel.errors import FuselError
-from fusel.native.emission import emit_object
 from fusel.native.target import Target
 from fusel.system import host
 
@@ -78,17 +77,24 @@ class Entry:
                 _evict(path.parent, _FUNCTION_SHELF_BYTES)
 
 
-def cached_object(name: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """Code of fusel's own. Unlike a program, it may know how this Python lays out its objects."""
+def digest_text(text: str | bytes | bytearray) -> bytes:
+    if isinstance(text, str):
+        return b"str" + hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return b"bytes" + hashlib.sha256(text).digest()
+
+
+def cached_object(name: str, target: Target, write: Callable[[Target], str]) -> bytes:
+    """Code of fusel's own, whose LLVM text is written only if the cache lacks it.
+
+    Unlike a program, it may know how this Python lays out its objects.
+    """
     name = f"{sys.implementation.cache_tag} {EXTENSION_SUFFIXES[0]} {name}"
     entry = Entry(name.encode, target)
     if (object_code := entry.fetch_object()) is None:
-        entry.store_object(object_code := build())
+        from fusel.native.emission import emit_object
+
+        entry.store_object(object_code := emit_object(write(target), target))
     return object_code
-
-
-def emit_cached_object(text: str, target: Target) -> bytes:
-    return cached_object(text, target, lambda: emit_object(text, target))
 
 
 def is_cache_on() -> bool:

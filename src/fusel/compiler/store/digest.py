@@ -1,4 +1,4 @@
-"""Digests that tell programs apart, for the cache."""
+"""A digest that tells modules apart, for the cache."""
 
 import hashlib
 
@@ -7,12 +7,6 @@ import numpy as np
 from fusel.hlo.attributes import Literal
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.native.float_mode import standard_mode
-
-
-def digest_text(text: str | bytes | bytearray) -> bytes:
-    if isinstance(text, str):
-        return b"str" + hashlib.sha256(text.encode(errors="surrogatepass")).digest()
-    return b"bytes" + hashlib.sha256(text).digest()
 
 
 @standard_mode()

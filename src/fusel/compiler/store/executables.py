@@ -1,20 +1,25 @@
 """Saved executables: a program as HLO, each of its weights as bytes, and its code for one CPU."""
 
+from __future__ import annotations
+
 import io
 import json
 import os
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fusel.compiler.store.container import read_container, write_container
 from fusel.compiler.store.files import checked_path
 from fusel.compiler.store.image_sections import bytes_of, decode_code, encode_code
-from fusel.compiler.weights import Unbound
+from fusel.compiler.unbound import Unbound
 from fusel.errors import ArgumentError, FuselError, ParseError
 from fusel.hlo.dtype import Array, DType
-from fusel.hlo.module import Module
 from fusel.native.target import Target
 from fusel.release import VERSION
+
+if TYPE_CHECKING:
+    from fusel.hlo.module import Module
 
 _TYPES = {dtype.text: dtype for dtype in DType}
 

@@ -8,13 +8,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
 from fusel.compiler.store.container import Content
-from fusel.compiler.weights import Unbound
+from fusel.compiler.unbound import Unbound
 from fusel.hlo.dtype import Array, DType
 from fusel.native.target import Target
 from fusel.release import compiler_identity
@@ -26,48 +26,49 @@ def encode_code(code: Unbound, target: Target) -> dict[str, Content]:
     if origin is None:
         return {}
     sections: dict[str, Content] = {}
-
-    def encode(value: Any) -> Any:
-        """A list is a tag followed by what it is made from."""
-        if isinstance(value, tuple):
-            return ["tuple", *map(encode, value)]
-        if isinstance(value, Enum):
-            return [type(value).__name__, value.name]
-        if isinstance(value, bytes | memoryview):
-            name = f"bytes{len(sections)}"
-            sections[name] = value
-            return ["bytes", name]
-        if isinstance(value, np.ndarray):
-            return ["array", encode(DType.of(value.dtype)), encode(value.shape), encode(bytes_of(value))[1]]
-        if is_dataclass(value):
-            return [type(value).__name__, *(encode(getattr(value, field.name)) for field in fields(value))]
-        return value
-
-    records = json.dumps(encode(code), separators=(",", ":"), default=int)
+    records = json.dumps(_encode(sections, code), separators=(",", ":"), default=int)
     return {"origin": origin, "image": records.encode(), **sections}
+
+
+def _encode(sections: dict[str, Content], value: Any) -> Any:
+    """A list is a tag followed by what it is made from."""
+    encode = partial(_encode, sections)
+    if isinstance(value, tuple):
+        return ["tuple", *map(encode, value)]
+    if isinstance(value, Enum):
+        return [type(value).__name__, value.name]
+    if isinstance(value, bytes | memoryview):
+        name = f"bytes{len(sections)}"
+        sections[name] = value
+        return ["bytes", name]
+    if isinstance(value, np.ndarray):
+        return ["array", encode(DType.of(value.dtype)), encode(value.shape), encode(bytes_of(value))[1]]
+    if is_dataclass(value):
+        return [type(value).__name__, *(encode(getattr(value, field.name)) for field in fields(value))]
+    return value
 
 
 def decode_code(sections: Mapping[str, memoryview], target: Target) -> Unbound | None:
     """None unless this compiler made the code, for `target`."""
     if bytes(sections.get("origin", b"")) != code_origin(target):
         return None
-
-    def decode(value: Any) -> Any:
-        if not isinstance(value, list):
-            return value
-        tag, *parts = map(decode, value)
-        if tag == "tuple":
-            return tuple(parts)
-        if tag == "bytes":
-            return bytes(sections[parts[0]])
-        if tag == "array":
-            dtype, dims, name = parts
-            return np.frombuffer(sections[name], dtype.numpy).reshape(dims)
-        kind = _record_types()[tag]
-        return kind[parts[0]] if issubclass(kind, Enum) else kind(*parts)
-
-    code: Unbound = decode(json.loads(bytes(sections["image"])))
+    code: Unbound = _decode(sections, json.loads(bytes(sections["image"])))
     return code
+
+
+def _decode(sections: Mapping[str, memoryview], value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    tag, *parts = (_decode(sections, part) for part in value)
+    if tag == "tuple":
+        return tuple(parts)
+    if tag == "bytes":
+        return bytes(sections[parts[0]])
+    if tag == "array":
+        dtype, dims, name = parts
+        return np.frombuffer(sections[name], dtype.numpy).reshape(dims)
+    kind = _record_types()[tag]
+    return kind[parts[0]] if issubclass(kind, Enum) else kind(*parts)
 
 
 def bytes_of(value: Array) -> memoryview:

@@ -6,8 +6,7 @@ program with another size or an edited line gives LLVM only what is new.
 
 from collections import OrderedDict
 
-from fusel.compiler.store.cache import Entry, is_cache_on
-from fusel.compiler.store.digest import digest_text
+from fusel.compiler.store.cache import Entry, digest_text, is_cache_on
 from fusel.native.target import Target
 
 _MOST_IN_MEMORY, _MOST_BYTES = 2048, 32 << 10  # Most have about 2 KB.

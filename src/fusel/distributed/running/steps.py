@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusel.hlo.shape import AnyShape
-from fusel.runtime.thunks import HostCall
+from fusel.runtime.image import HostCall
 
 
 @dataclass(frozen=True)

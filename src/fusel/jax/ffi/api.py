@@ -15,7 +15,6 @@ from fusel.jax.status import Code
 from fusel.jax.words import Pool, words_at
 from fusel.native.backend import Library
 from fusel.native.builder import Builder
-from fusel.native.emission import emit_object
 from fusel.native.system_calls import system_calls
 from fusel.native.target import Target, host_target
 from fusel.native.types import POINTER, S32, S64
@@ -67,7 +66,7 @@ class Api:
     def __init__(self) -> None:
         target, names = host_target(), _FUNCTIONS.split()
         self._library = Library(
-            [cached_object("FFI functions", target, lambda: _compile(target))], [*names, _IS_READY]
+            [cached_object("FFI functions", target, _write_functions)], [*names, _IS_READY]
         )
         self._pool = pool = Pool()
         major, minor = _VERSION
@@ -99,7 +98,7 @@ def xla_api() -> int:
     return int(shown[0])
 
 
-def _compile(target: Target) -> bytes:
+def _write_functions(target: Target) -> str:
     unit = Unit(target)
 
     def define(name: str) -> tuple[Builder, Record]:
@@ -136,7 +135,7 @@ def _compile(target: Target) -> bytes:
     _write_futures(*(define(f"Future_{name}") for name in ("Create", "SetAvailable", "SetError")))
     f = unit.define(_IS_READY, [POINTER], S64, is_exported=True)
     f.ret(f.atomic_load(S64, Record(f, f.parameters[0]).address(Future.IS_READY), "acquire"))
-    return emit_object(unit.text(), target)
+    return unit.text()
 
 
 Function = tuple[Builder, Record]

@@ -5,7 +5,6 @@ from enum import IntEnum
 
 from fusel.hlo.limits import MAX_RANK
 from fusel.jax.plugin.crossing import (
-    RELEASE,
     TAKE_ERROR,
     define,
     define_with_gil,
@@ -15,7 +14,7 @@ from fusel.jax.plugin.crossing import (
     process_word,
     ready_event,
 )
-from fusel.jax.plugin.handles import DEVICE, LAYOUT, MEMORY, Buffer
+from fusel.jax.plugin.handles import DEVICE, LAYOUT, MEMORY, RELEASE, Buffer
 from fusel.jax.plugin.protocol import ANSWER, SUBJECT
 from fusel.jax.status import Code
 from fusel.native.builder import Builder

@@ -7,7 +7,7 @@ one is raised around its body, and it outlives the interpreter.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fusel.jax.plugin.handles import PROCESS, PYTHON_FUNCTIONS, Error
+from fusel.jax.plugin.handles import CONNECT, PROCESS, PYTHON_FUNCTIONS, RELEASE, Error
 from fusel.jax.plugin.protocol import ANSWER, SUBJECT
 from fusel.jax.status import Code
 from fusel.native.builder import Builder
@@ -17,10 +17,8 @@ from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.runtime.lowlevel.foreign import TYPE_WORD, WORD_BYTES, Record, call_python, drop, return_if
 
-CONNECT = "connect"  # void (process)
 TAKE_ERROR = "take_error"  # error *(void): clears the exception that is set. Needs the GIL.
 DEFER_INTERRUPT = "defer_interrupt"  # bool (void): takes the exception that is set, if it is an interrupt.
-RELEASE = "release"  # void (object): gives up a reference, from any thread and at any time.
 _NEW_ERROR = "new_error"
 _TAKE_EXCEPTION = "take_exception"
 _RAISE = "raise_exception"

@@ -17,7 +17,6 @@ from fusel.jax.programs import Compiled
 from fusel.jax.protobuf import message, op_sharding
 from fusel.jax.source import Port
 from fusel.jax.words import Field, int64s
-from fusel.runtime.thunks import KernelThunk, Thunk
 
 _TOKEN = np.broadcast_to(np.zeros((), DType.TOKEN.numpy), ())  # Read-only, so never taken for a donation.
 
@@ -80,6 +79,8 @@ class LoadedExecutable(Handle):
     @cached_property
     def costs(self) -> tuple[int, int]:
         """How many named values there are, and where. As in XLA, a loop's body counts once."""
+        from fusel.runtime.thunks import KernelThunk, Thunk
+
         kernels, pending = [], list[Thunk]([self.compiled.compilation().thunks.thunks])
         while pending:
             kernels += [thunk for thunk in pending if isinstance(thunk, KernelThunk)]

@@ -14,7 +14,7 @@ from fusel.jax.plugin.crossing import (
     process_word,
     ready_event,
 )
-from fusel.jax.plugin.handles import EXECUTABLE, GUEST, Buffer, Error
+from fusel.jax.plugin.handles import EXECUTABLE, GUEST, GUEST_CALL, Buffer, Error
 from fusel.jax.plugin.protocol import SUBJECT
 from fusel.jax.status import Code
 from fusel.native.builder import Builder
@@ -33,7 +33,6 @@ from fusel.runtime.lowlevel.foreign import (
     tuple_items,
 )
 
-GUEST_CALL = "guest_call"  # A handler of XLA's FFI. Its one attribute is the address of a `GUEST` handle.
 _RUN_GUEST = "run_guest"
 _BRIEF_ARRAYS = 64  # A tiny program with no more arguments and results runs without the GIL.
 

@@ -1,27 +1,17 @@
 """Generates the plugin's PJRT functions. The code holds no addresses, so it can be cached."""
 
 from fusel.jax.plugin.buffers import write_buffers
-from fusel.jax.plugin.crossing import (
-    RELEASE,
-    define,
-    define_with_gil,
-    new_error,
-    process_pointer,
-    write_crossing,
-)
+from fusel.jax.plugin.crossing import define, define_with_gil, new_error, process_pointer, write_crossing
 from fusel.jax.plugin.execution import write_execute, write_guest_call
-from fusel.jax.plugin.handles import CLIENT, DEVICE, EXECUTABLE, LAYOUT, MEMORY
+from fusel.jax.plugin.handles import CLIENT, DEVICE, EXECUTABLE, LAYOUT, MEMORY, RELEASE, UNIMPLEMENTED
 from fusel.jax.plugin.protocol import ANSWER, FUNCTIONS, SUBJECT
 from fusel.jax.status import Code
-from fusel.native.emission import emit_object
 from fusel.native.target import Target
 from fusel.native.unit import Unit
 from fusel.runtime.lowlevel.foreign import (
     WORD_BYTES,
     null,
 )
-
-UNIMPLEMENTED = "unimplemented"  # Stands in for every function that `protocol` does not name.
 
 _NOTHING_TO_DO = (
     "Plugin_Initialize",
@@ -39,7 +29,7 @@ _READY_CALLBACK, _READY_CALLBACK_DATA = 3, 4
 _CREATE_OPTIONS, _CREATED_CLIENT, _OPTION_VALUE = 2, 8, 5
 
 
-def compile_functions(target: Target) -> bytes:
+def functions_text(target: Target) -> str:
     unit = Unit(target)
     write_crossing(unit)
     write_buffers(unit)
@@ -64,7 +54,7 @@ def compile_functions(target: Target) -> bytes:
         define(unit, name)[0].ret(0)
     f, _ = define(unit, UNIMPLEMENTED)
     f.ret(new_error(f, Code.UNIMPLEMENTED, "fusel's JAX backend does not offer this"))
-    return emit_object(unit.text(), target)
+    return unit.text()
 
 
 def _write_ready_answers(unit: Unit) -> None:

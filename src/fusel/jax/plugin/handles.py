@@ -151,6 +151,12 @@ PYTHON_FUNCTIONS = (
     "Executable_Serialize",
 )
 
+# What the generated code exports beside PJRT's functions.
+CONNECT = "connect"  # void (process)
+RELEASE = "release"  # void (object): gives up a reference, from any thread and at any time.
+GUEST_CALL = "guest_call"  # A handler of XLA's FFI. Its one attribute is the address of a `GUEST` handle.
+UNIMPLEMENTED = "unimplemented"  # Stands in for every function that `protocol` does not name.
+
 
 class Buffer(IntEnum):
     """The words of a buffer, which generated code makes. Its bytes are those of a NumPy array.

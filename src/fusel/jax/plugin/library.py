@@ -7,20 +7,26 @@ from functools import cache
 
 import numpy as np
 
-from fusel.compiler.store.cache import cached_object, emit_cached_object
+from fusel.compiler.store.cache import cached_object
 from fusel.hlo.limits import MAX_RANK
 from fusel.hlo.shape import Dims
 from fusel.jax import private
 from fusel.jax.plugin import protocol
-from fusel.jax.plugin.crossing import CONNECT, RELEASE
-from fusel.jax.plugin.execution import GUEST_CALL
-from fusel.jax.plugin.functions import UNIMPLEMENTED, compile_functions
-from fusel.jax.plugin.handles import LAYOUT, PROCESS, PYTHON_FUNCTIONS, Handle
+from fusel.jax.plugin.handles import (
+    CONNECT,
+    GUEST_CALL,
+    LAYOUT,
+    PROCESS,
+    PYTHON_FUNCTIONS,
+    RELEASE,
+    UNIMPLEMENTED,
+    Handle,
+)
 from fusel.jax.plugin.protocol import ELEMENT_TYPES
 from fusel.jax.status import explain
 from fusel.jax.words import int64s, words_at
 from fusel.native.backend import Library
-from fusel.native.target import host_target
+from fusel.native.target import Target, host_target
 from fusel.runtime.lowlevel.foreign import WORD_BYTES, NumPyFunction, immortal, numpy_address
 from fusel.runtime.lowlevel.library import native_runtime
 
@@ -31,8 +37,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 
 class PluginLibrary:
     def __init__(self) -> None:
-        target = host_target()
-        code = cached_object("PJRT functions", target, lambda: compile_functions(target))
+        code = cached_object("PJRT functions", host_target(), _write_functions)
         self._library = Library([code], [*protocol.FUNCTIONS, UNIMPLEMENTED, CONNECT, GUEST_CALL, RELEASE])
         self.no_deleter = self._library.address("Layout_Destroy")
         self.releaser = self._library.address(RELEASE)  # A deleter for a Python object.
@@ -49,7 +54,7 @@ class PluginLibrary:
             array_type=id(np.ndarray),
             exception_type=id(Exception),
             main_thread=threading.main_thread().ident or 0,
-            new_array=native_runtime(emit_cached_object).new_array_address,
+            new_array=native_runtime(cached_object).new_array_address,
             new_view=numpy_address(NumPyFunction.NEW_FROM_DESCR),
             set_base=numpy_address(NumPyFunction.SET_BASE_OBJECT),
             copy_array=numpy_address(NumPyFunction.COPY_INTO),
@@ -90,6 +95,12 @@ class PluginLibrary:
         for name, place in table.places.items():
             functions[place] = self._library.address(name)
         return self._process.place((1 + len(header) + table.length) * WORD_BYTES, *header, *functions)
+
+
+def _write_functions(target: Target) -> str:
+    from fusel.jax.plugin.functions import functions_text
+
+    return functions_text(target)
 
 
 _starting = threading.Lock()

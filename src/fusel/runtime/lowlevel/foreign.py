@@ -3,17 +3,21 @@
 Addresses in this process are bound when the code is linked, so the code is the same in every process.
 """
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusel.native.builder import Builder
 from fusel.native.types import POINTER, S32, S64, Type
-from fusel.native.value import Operand, Value
+
+if TYPE_CHECKING:
+    from fusel.native.builder import Builder
+    from fusel.native.value import Operand, Value
 
 WORD_BYTES = 8
 LINE_WORDS = 16  # Two cache lines, since processors fetch them in pairs.
@@ -59,10 +63,10 @@ class Record:
     def pointer(self, word: Value | int) -> Value:
         return self.read(word, POINTER)
 
-    def follow(self, word: Value | int) -> "Record":
+    def follow(self, word: Value | int) -> Record:
         return Record(self.f, self.pointer(word))
 
-    def inner(self, word: Value | int) -> "Record":
+    def inner(self, word: Value | int) -> Record:
         return Record(self.f, self.address(word))
 
     def __getitem__(self, word: Value | int) -> Value:
@@ -84,9 +88,6 @@ class Static:
     def clear(self) -> None:
         ctypes.memset(self.address, 0, ctypes.sizeof(self.words))
 
-    def record(self, f: Builder) -> Record:
-        return Record(f, pointer_to(f, self.address))
-
 
 def immortal(value: Any) -> Any:
     """Keep `value` even through the interpreter's shutdown, when results are still being freed."""
@@ -94,8 +95,13 @@ def immortal(value: Any) -> Any:
     return value
 
 
-def pointer_to(f: Builder, address: int) -> Value:
-    return f.symbol(f.unit.import_address(address))
+def pointer_to(f: Builder, name: str) -> Value:
+    """What is bound to the name when the code is linked."""
+    return f.symbol(f.unit.import_symbol(name))
+
+
+def record_at(f: Builder, name: str) -> Record:
+    return Record(f, pointer_to(f, name))
 
 
 def null(f: Builder) -> Value:
@@ -110,10 +116,6 @@ def numpy_address(function: NumPyFunction) -> int:
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     return int(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[function])
-
-
-def numpy_function(f: Builder, function: NumPyFunction) -> Value:
-    return pointer_to(f, numpy_address(function))
 
 
 def item_addresses(items: tuple[object, ...]) -> bytes:

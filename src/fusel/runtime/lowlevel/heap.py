@@ -4,12 +4,8 @@ Blocks are aligned as the ABI asks and come in four sizes per power of two; the 
 first. When the idle blocks would exceed a limit, all go back to the system. The GIL guards everything here.
 """
 
-import ctypes
-from collections.abc import Callable
 from enum import IntEnum
-from typing import NoReturn
 
-from fusel.hlo.dtype import Array
 from fusel.native.abi import ALIGNMENT
 from fusel.native.builder import Builder
 from fusel.native.system_calls import system_calls
@@ -20,39 +16,33 @@ from fusel.runtime.lowlevel.foreign import (
     ALIGNED,
     C_CONTIGUOUS,
     WRITEABLE,
-    NumPyFunction,
     Record,
-    Static,
     c_int,
     call_python,
     drop,
-    immortal,
     null,
-    numpy_function,
     pointer_to,
+    record_at,
     return_if,
+)
+from fusel.runtime.lowlevel.symbols import (
+    HEAP_WORDS,
+    NEW_ARRAY,
+    Heap,
+    Import,
 )
 
 ALLOCATE = "fusel_allocate"  # void *(byte_size): null, with an exception set, if it does not fit.
 RELEASE = "fusel_release"  # void (block)
-NEW_ARRAY = "fusel_new_array"  # PyObject *(array_type, dtype, rank, dims, byte_size)
 _TRIM = "fusel_trim"
 _OBTAIN = "fusel_obtain"
 _RELEASE_CAPSULE = "fusel_release_capsule"
 
-_SIZE_CLASSES = 256
 _HUGE_PAGE_BYTES = 2 << 20
 # Large blocks would all start at one offset in a page, and so compete for the same cache sets.
 _STAGGERED_BYTES = 128 << 10
 _STAGGER_STEP = 4096 + 5 * ALIGNMENT
 _STAGGER_PERIOD = 64 << 10
-
-
-class Heap(IntEnum):
-    IDLE_BYTES = 0
-    IDLE_LIMIT = 1
-    STAGGER = 2
-    IDLE_LISTS = 3  # One for each size class.
 
 
 class _Header(IntEnum):
@@ -64,23 +54,19 @@ class _Header(IntEnum):
     NEXT_IDLE = -4
 
 
-def write_heap(unit: Unit, idle_limit: int, refuse: Callable[[int], NoReturn]) -> Static:
-    """`refuse(byte_size)` raises the error for an allocation that fails."""
-    heap = Static(Heap.IDLE_LISTS + _SIZE_CLASSES)
-    heap.words[Heap.IDLE_LIMIT] = idle_limit
-    _write_trim(unit.define(_TRIM, []), heap)
-    _write_obtain(unit.define(_OBTAIN, [S64, S64], POINTER), heap)
-    _write_allocate(unit.define(ALLOCATE, [S64], POINTER), heap, immortal(refuse))
-    _write_release(unit.define(RELEASE, [POINTER]), heap)
+def write_heap(unit: Unit) -> None:
+    _write_trim(unit.define(_TRIM, []))
+    _write_obtain(unit.define(_OBTAIN, [S64, S64], POINTER))
+    _write_allocate(unit.define(ALLOCATE, [S64], POINTER))
+    _write_release(unit.define(RELEASE, [POINTER]))
     f = unit.define(_RELEASE_CAPSULE, [POINTER])
     f.call(RELEASE, None, f.call("PyCapsule_GetPointer", POINTER, f.parameters[0], null(f)))
     _write_new_array(unit.define(NEW_ARRAY, [POINTER, POINTER, S64, POINTER, S64], POINTER, is_exported=True))
-    return heap
 
 
-def _write_allocate(f: Builder, static: Static, refuse: object) -> None:
+def _write_allocate(f: Builder) -> None:
     (byte_size,) = f.parameters
-    heap = static.record(f)
+    heap = record_at(f, Import.HEAP)
     last_byte = f.maximum(byte_size, ALIGNMENT) - 1
     shift = 61 - f.intrinsic("ctlz", last_byte, flags=[True])
     leading_bits = last_byte >> shift  # From 4 to 7.
@@ -96,13 +82,13 @@ def _write_allocate(f: Builder, static: Static, refuse: object) -> None:
     f.call(_TRIM, None)
     block = f.call(_OBTAIN, POINTER, capacity, size_class)
     with f.when(block.eq(0)):
-        call_python(f, pointer_to(f, id(refuse)), byte_size)
+        call_python(f, pointer_to(f, Import.REFUSE), byte_size)
     f.ret(block)
 
 
-def _write_obtain(f: Builder, static: Static) -> None:
+def _write_obtain(f: Builder) -> None:
     capacity, size_class = f.parameters
-    heap = static.record(f)
+    heap = record_at(f, Import.HEAP)
     is_huge = capacity >= _HUGE_PAGE_BYTES
     alignment = f.select(is_huge, f.constant(S64, _HUGE_PAGE_BYTES), ALIGNMENT)
     is_staggered = (capacity >= _STAGGERED_BYTES).to(S64)
@@ -122,8 +108,8 @@ def _write_obtain(f: Builder, static: Static) -> None:
     f.ret(block.base)
 
 
-def _write_release(f: Builder, static: Static) -> None:
-    heap, block = static.record(f), Record(f, f.parameters[0])
+def _write_release(f: Builder) -> None:
+    heap, block = record_at(f, Import.HEAP), Record(f, f.parameters[0])
     capacity, limit = block[_Header.CAPACITY], heap[Heap.IDLE_LIMIT]
     with f.when(capacity > limit):
         f.call("free", None, block.pointer(_Header.ORIGIN))
@@ -136,9 +122,9 @@ def _write_release(f: Builder, static: Static) -> None:
     heap[Heap.IDLE_BYTES] += capacity
 
 
-def _write_trim(f: Builder, static: Static) -> None:
-    heap = static.record(f)
-    with f.loop(int(Heap.IDLE_LISTS), Heap.IDLE_LISTS + _SIZE_CLASSES) as idle_list, f.forever() as loop:
+def _write_trim(f: Builder) -> None:
+    heap = record_at(f, Import.HEAP)
+    with f.loop(int(Heap.IDLE_LISTS), HEAP_WORDS) as idle_list, f.forever() as loop:
         block = heap.follow(idle_list)
         loop.exit_if(block.base.eq(0))
         heap[idle_list] = block.pointer(_Header.NEXT_IDLE)
@@ -158,7 +144,7 @@ def _write_new_array(f: Builder) -> None:
     array = _wrap(f, array_type, dtype, rank, dims, block)
     for is_made in f.branches(array.ne(0)):
         if is_made:
-            f.call(numpy_function(f, NumPyFunction.SET_BASE_OBJECT), S32, array, owner)
+            f.call(pointer_to(f, Import.SET_BASE_OBJECT), S32, array, owner)
         else:
             drop(f, owner)
     f.ret(array)
@@ -166,11 +152,6 @@ def _write_new_array(f: Builder) -> None:
 
 def _wrap(f: Builder, array_type: Value, dtype: Value, rank: Value, dims: Value, block: Value) -> Value:
     f.call("Py_IncRef", None, dtype)  # The constructor takes a reference.
-    constructor = numpy_function(f, NumPyFunction.NEW_FROM_DESCR)
+    constructor = pointer_to(f, Import.NEW_FROM_DESCR)
     flags = c_int(f, C_CONTIGUOUS | ALIGNED | WRITEABLE)
     return f.call(constructor, POINTER, array_type, dtype, rank.to(S32), dims, null(f), block, flags, null(f))
-
-
-def is_own_array(array: Array) -> bool:
-    """Whether `NEW_ARRAY` made it: its memory then belongs to a capsule without a name."""
-    return bool(ctypes.pythonapi.PyCapsule_IsValid(ctypes.py_object(array.base), None))

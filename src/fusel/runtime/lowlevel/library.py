@@ -1,7 +1,9 @@
 """Links the low-level runtime, once in each process, and offers it to Python."""
 
 import ctypes
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,50 +12,61 @@ import numpy as np
 from fusel.errors import UnsupportedError
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Shape
-from fusel.native.abi import KERNEL_PARAMETERS
 from fusel.native.backend import Library
-from fusel.native.emission import emit_object
 from fusel.native.target import Target, host_target
-from fusel.native.unit import Unit
 from fusel.runtime.image import Interface
-from fusel.runtime.lowlevel.foreign import Record, immortal
-from fusel.runtime.lowlevel.heap import NEW_ARRAY, Heap, write_heap
-from fusel.runtime.lowlevel.interrupts import ADOPT, write_interrupts
-from fusel.runtime.lowlevel.shim import (
+from fusel.runtime.lowlevel.binding import Binding, MethodDefinition, describe_call
+from fusel.runtime.lowlevel.foreign import NumPyFunction, Static, immortal, numpy_address
+from fusel.runtime.lowlevel.symbols import (
+    ADOPT,
+    COPY_KERNEL,
+    EXPORTS,
+    HEAP_WORDS,
+    NEW_ARRAY,
+    ON_LARGE_STACK,
+    PARALLEL_FOR,
+    POOL_WORDS,
     RUN_BRIEFLY,
     SHIM,
     SHIM_AT,
-    Binding,
-    MethodDefinition,
-    describe_call,
-    write_shim,
+    TIMED_PARALLEL_FOR,
+    WATCH_WORDS,
+    Heap,
+    Import,
+    Watch,
 )
-from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK, write_large_stacks
-from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, TIMED_PARALLEL_FOR, write_thread_pool
-from fusel.runtime.resources import memory_bytes, refuse_allocation, require_memory
+from fusel.runtime.resources import MAX_THREADS, memory_bytes, refuse_allocation, require_memory
 from fusel.system import host
 
-_COPY_KERNEL = "fusel_copy"
 _MAX_IDLE_BYTES = 2 << 30
 _OBJECT, _POINTER, _INTEGER = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
-Emit = Callable[[str, Target], bytes]  # From LLVM text to an object.
+_GET_HANDLER = sys.modules["_signal"].getsignal  # Unlike `signal.getsignal`, it runs no Python code.
+# Gives the object that has this name. The function writes its LLVM text.
+Obtain = Callable[[str, Target, Callable[[Target], str]], bytes]
 
 
 class NativeRuntime:
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, obtain: Obtain) -> None:
         if "free-threading" in sys.version:
             raise UnsupportedError("compiled programs need a build of Python that has the GIL")
-        unit = Unit(host_target())
-        self._heap = write_heap(unit, min(_MAX_IDLE_BYTES, memory_bytes() // 8), refuse_allocation)
-        write_thread_pool(unit)
-        write_large_stacks(unit)
-        write_interrupts(unit)
-        write_shim(unit)
-        _write_copy_kernel(unit)
-        exports = SHIM, SHIM_AT, NEW_ARRAY, PARALLEL_FOR, TIMED_PARALLEL_FOR, ON_LARGE_STACK, _COPY_KERNEL
-        self._library = Library(
-            [emit(unit.text(), unit.target)], [*exports, RUN_BRIEFLY, ADOPT], unit.imports
-        )
+        self._heap, pool, watch = Static(HEAP_WORDS), Static(POOL_WORDS), Static(WATCH_WORDS)
+        self.idle_limit = min(_MAX_IDLE_BYTES, memory_bytes() // 8)
+        watch.words[Watch.MAIN_THREAD] = threading.main_thread().ident or 0
+        imports: dict[str, int] = {
+            Import.HEAP: self._heap.address,
+            Import.POOL: pool.address,
+            Import.IDLE_STACKS: Static(MAX_THREADS).address,
+            Import.WATCH: watch.address,
+            Import.REFUSE: id(immortal(refuse_allocation)),
+            Import.TRUE: id(True),
+            Import.GET_HANDLER: id(_GET_HANDLER),
+            Import.DEFAULT_HANDLER: id(signal.default_int_handler),
+            Import.ARRAY_TYPE: id(np.ndarray),
+            Import.NEW_FROM_DESCR: numpy_address(NumPyFunction.NEW_FROM_DESCR),
+            Import.SET_BASE_OBJECT: numpy_address(NumPyFunction.SET_BASE_OBJECT),
+        }
+        self._library = Library([obtain("runtime", host_target(), _write)], EXPORTS, imports)
+        host.at_fork(in_child=pool.clear)  # The child has no workers, and starts its own.
         host.at_fork(in_child=ctypes.PYFUNCTYPE(None)(immortal(self._library).address(ADOPT)))
         self._methods = {
             shim: MethodDefinition(
@@ -69,7 +82,7 @@ class NativeRuntime:
             self.new_array_address
         )
         self.run_briefly_address = self._library.address(RUN_BRIEFLY)
-        self.copy_kernel_address = self._library.address(_COPY_KERNEL)
+        self.copy_kernel_address = self._library.address(COPY_KERNEL)
         self.parallel_for_address = self._library.address(PARALLEL_FOR)
         self.large_stack_address = self._library.address(ON_LARGE_STACK)
         launch = ctypes.CFUNCTYPE(_INTEGER, _POINTER, _POINTER, _POINTER, _INTEGER, _POINTER, _INTEGER)
@@ -106,18 +119,28 @@ class NativeRuntime:
         self._heap.words[Heap.IDLE_LIMIT] = byte_size
 
 
-def _write_copy_kernel(unit: Unit) -> None:
-    """Its three "buffers" are the source, the destination and the number of bytes."""
-    f = unit.define(_COPY_KERNEL, KERNEL_PARAMETERS, is_exported=True)
-    buffers = Record(f, f.parameters[1])
-    f.copy(buffers.pointer(1), buffers.pointer(0), buffers[2])
+def is_own_array(array: Array) -> bool:
+    """Whether `NEW_ARRAY` made it: its memory then belongs to a capsule without a name."""
+    return bool(ctypes.pythonapi.PyCapsule_IsValid(ctypes.py_object(array.base), None))
+
+
+def _write(target: Target) -> str:
+    from fusel.runtime.lowlevel.whole import runtime_text
+
+    return runtime_text(target)
+
+
+def _compile(name: str, target: Target, write: Callable[[Target], str]) -> bytes:
+    from fusel.native.emission import emit_object
+
+    return emit_object(write(target), target)
 
 
 _BUILT: list[NativeRuntime] = []
 
 
-def native_runtime(emit: Emit = emit_object) -> NativeRuntime:
+def native_runtime(obtain: Obtain = _compile) -> NativeRuntime:
     """Racing threads may each build one, but all use the first; a fork could leave a lock held."""
     if not _BUILT:
-        _BUILT.append(immortal(NativeRuntime(emit)))
+        _BUILT.append(immortal(NativeRuntime(obtain)))
     return _BUILT[0]

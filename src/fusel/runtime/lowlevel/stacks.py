@@ -11,17 +11,20 @@ from fusel.native.builder import Builder
 from fusel.native.system_calls import system_calls
 from fusel.native.types import POINTER
 from fusel.native.unit import Unit
-from fusel.runtime.lowlevel.foreign import WORD_BYTES, Record, Static, null, return_if
+from fusel.runtime.lowlevel.foreign import WORD_BYTES, Record, null, record_at, return_if
+from fusel.runtime.lowlevel.symbols import (
+    ON_LARGE_STACK,
+    Import,
+)
 from fusel.runtime.resources import MAX_THREADS
 
-ON_LARGE_STACK = "fusel_on_large_stack"
 _BORROW = "fusel_borrow_stack"
 
 _Locate = Callable[[Builder], Record]  # Finds the slots, each of which is null or an idle stack.
 
 
 def write_large_stacks(unit: Unit) -> None:
-    _write_functions(unit, Static(MAX_THREADS).record)
+    _write_functions(unit, lambda f: record_at(f, Import.IDLE_STACKS))
 
 
 def embed_large_stacks(unit: Unit) -> None:

@@ -29,15 +29,19 @@ from fusel.runtime.lowlevel.foreign import (
     LINE_WORDS,
     WORD_BYTES,
     Record,
-    Static,
+    record_at,
     relax,
     return_if,
 )
+from fusel.runtime.lowlevel.symbols import (
+    PARALLEL_FOR,
+    POOL_WORDS,
+    SEAT_WORDS,
+    TIMED_PARALLEL_FOR,
+    Import,
+)
 from fusel.runtime.resources import MAX_THREADS
-from fusel.system import host
 
-PARALLEL_FOR = "fusel_parallel_for"
-TIMED_PARALLEL_FOR = "fusel_timed_parallel_for"  # The same, but returns the nanoseconds that it took.
 ADMIT, SERVE, DISMISS = "fusel_admit", "fusel_serve", "fusel_dismiss"
 _LEAD = "fusel_lead"
 _WORK = "fusel_work"
@@ -95,11 +99,9 @@ class _Seat(IntEnum):
     MONITOR = 3 * LINE_WORDS + 2
 
 
-_SEAT_WORDS = 4 * LINE_WORDS
-assert _Seat.CONTEXT + len(Context) <= _Seat.IS_STARTED and _Seat.MONITOR + MONITOR_WORDS <= _SEAT_WORDS
+assert _Seat.CONTEXT + len(Context) <= _Seat.IS_STARTED and _Seat.MONITOR + MONITOR_WORDS <= SEAT_WORDS
 assert MAX_THREADS <= _SEAT_MASK
 _IS_BUSY = 0  # Seat 0 is that of any caller, and needs only this word.
-POOL_WORDS = MAX_THREADS * _SEAT_WORDS
 _Locate = Callable[[Builder], Record]  # Finds the pool's words.
 
 
@@ -124,10 +126,12 @@ class _Team:
         return Record(self.f, self.f.select(member.eq(0), *shares))
 
 
+def _linked_pool(f: Builder) -> Record:
+    return record_at(f, Import.POOL)
+
+
 def write_thread_pool(unit: Unit) -> None:
-    pool = Static(POOL_WORDS)
-    host.at_fork(in_child=pool.clear)  # The child has no workers, and starts its own.
-    _write_functions(unit, pool.record)
+    _write_functions(unit, _linked_pool)
 
 
 def embed_thread_pool(entry: Builder) -> None:
@@ -145,26 +149,26 @@ def embed_thread_pool(entry: Builder) -> None:
         entry.atomic_store(entry.constant(S64, 1), is_prepared)
 
 
-def write_guest_pool(unit: Unit, pool: Static) -> None:
+def write_guest_pool(unit: Unit) -> None:
     """A pool that starts no thread. Another library's threads call `SERVE`, until `DISMISS` sends them away.
 
     Both take a number: that of a seat, and of all seats. `ADMIT` comes before them, and takes the latter.
     """
-    _write_functions(unit, pool.record)
+    _write_functions(unit, _linked_pool)
     for name, tag in ((ADMIT, 0), (DISMISS, _TAG_MASK)):
         f = unit.define(name, [S64])
         with f.loop(1, f.parameters[0]) as thread:
-            seat = _seat(pool.record(f), thread)
+            seat = _seat(_linked_pool(f), thread)
             seat[_Seat.IS_STARTED] = 1
             f.atomic_store(f.constant(S64, tag), seat.address(_Seat.SHARE), "release")
     f = unit.define(SERVE, [S64])
     [thread], callers_mode, latest = f.parameters, set_standard_mode(f), f.variable(f.constant(S64, 0))
     with f.forever() as loop:
-        served, word = latest.get(), _seat(pool.record(f), thread).address(_Seat.SHARE)
+        served, word = latest.get(), _seat(_linked_pool(f), thread).address(_Seat.SHARE)
         latest.set(f.call(_SPIN, S64, word, f.constant(S64, _TAG_MASK), served))
         loop.exit_if(latest.get().eq(_TAG_MASK))
         with f.when(latest.get().ne(served)):
-            team = _Team(pool.record(f), latest.get())
+            team = _Team(_linked_pool(f), latest.get())
             f.call(_WORK, None, (thread - team.leader) / team.spacing, team.tag)
     restore_mode(f, callers_mode)
 
@@ -184,7 +188,7 @@ def _write_functions(unit: Unit, pool: _Locate) -> None:
 
 
 def _seat(pool: Record, thread: Value) -> Record:
-    return pool.inner(thread * _SEAT_WORDS)
+    return pool.inner(thread * SEAT_WORDS)
 
 
 def _write_parallel_for(f: Builder, locate: _Locate) -> None:

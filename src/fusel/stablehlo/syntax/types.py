@@ -1,28 +1,12 @@
 """MLIR's types as HLO shapes. Dynamic shapes and quantised types are refused here, by name."""
 
-import re
-
 from fusel.errors import UnsupportedError
 from fusel.hlo import limits
 from fusel.hlo.dtype import DType
 from fusel.hlo.shape import TOKEN, AnyShape, Shape, TupleShape
+from fusel.stablehlo.syntax.element_types import ELEMENT_TYPES
 from fusel.stablehlo.syntax.scanner import Scanner, token
 from fusel.stablehlo.syntax.tree import Signature
-
-
-def _spellings(dtype: DType) -> list[str]:
-    if dtype.is_signed:
-        return [f"i{dtype.bits}", f"si{dtype.bits}"]
-    if dtype.is_unsigned:
-        return [f"ui{dtype.bits}"]
-    if dtype.is_complex:
-        return [f"complex<{dtype.real}>"]
-    if dtype.is_float:
-        return [re.sub("e.*", lambda fields: fields[0].upper(), dtype.text)]
-    return ["i1"] if dtype is DType.PRED else []
-
-
-ELEMENT_TYPES = {name: dtype for dtype in DType for name in _spellings(dtype)} | {"index": DType.S64}
 
 _ELEMENT = token(r"(complex<\w++>|\w++)")
 _DIMS = token(r"((?:\d{1,19}\s*+x\s*+)*+)")

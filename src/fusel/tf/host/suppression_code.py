@@ -8,11 +8,11 @@ import ctypes
 from collections.abc import Callable
 from functools import cache
 
-from fusel.compiler.store.cache import emit_cached_object
+from fusel.compiler.store.cache import cached_object
 from fusel.loops.math.exponential import exp
 from fusel.native.backend import Library
 from fusel.native.builder import Builder
-from fusel.native.target import host_target
+from fusel.native.target import Target, host_target
 from fusel.native.types import F32, POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
@@ -29,12 +29,16 @@ _LOW_HALF = 2**32 - 1
 @cache
 def suppressor() -> Callable[..., None]:
     """It lowers the scores in place, and leaves the numbers beyond those of the kept boxes as they were."""
-    unit = Unit(host_target())
-    _write(unit.define(_NAME, _PARAMETERS, is_exported=True))
-    code = Library([emit_cached_object(unit.text(), unit.target)], [_NAME])
+    code = Library([cached_object(_NAME, host_target(), _text)], [_NAME])
     function = ctypes.CFUNCTYPE(None, *map(_C_TYPES.__getitem__, _PARAMETERS))(code.address(_NAME))
     function.code = code  # type: ignore[attr-defined]  # It lives as long as its handle does.
     return function
+
+
+def _text(target: Target) -> str:
+    unit = Unit(target)
+    _write(unit.define(_NAME, _PARAMETERS, is_exported=True))
+    return unit.text()
 
 
 def _key(f: Builder, score: Value, box: Value) -> Value:

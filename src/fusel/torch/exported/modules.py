@@ -13,7 +13,7 @@ from torch._export.serde.serialize import deserialize_scalar_type
 from torch.fx.traceback import preserve_node_meta
 
 from fusel.collector import collector_paused
-from fusel.compiler.weights import frozen_copy
+from fusel.compiler.unbound import frozen_copy
 from fusel.errors import ArgumentError, FuselError, ParseError, UnsupportedError
 from fusel.hlo.build.formula import where
 from fusel.hlo.build.operand import Operand

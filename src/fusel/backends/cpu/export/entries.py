@@ -19,8 +19,9 @@ from fusel.native.types import BOOL, POINTER, S32, S64
 from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.runtime.lowlevel.foreign import WORD_BYTES, Record, null
-from fusel.runtime.lowlevel.stacks import ON_LARGE_STACK, embed_large_stacks
-from fusel.runtime.lowlevel.thread_pool import PARALLEL_FOR, embed_thread_pool
+from fusel.runtime.lowlevel.stacks import embed_large_stacks
+from fusel.runtime.lowlevel.symbols import ON_LARGE_STACK, PARALLEL_FOR
+from fusel.runtime.lowlevel.thread_pool import embed_thread_pool
 
 _PREPARE = "prepare"
 _WEIGHTS = "weights"  # The block itself or, if that is in a file, the address where it is mapped.
