@@ -19,27 +19,34 @@ def compiler_identity() -> str | None:
 
     None if the files may not be the code that is running: they were edited since the import, or are absent.
     """
-    return _identity_after_importing(len(sys.modules))
+    return _identity_with(_own_module_count(len(sys.modules)))
 
 
 @cache
-def _identity_after_importing(module_count: int) -> str | None:
+def _own_module_count(module_count: int) -> int:
+    return sum(name.startswith("fusel.") for name in list(sys.modules))
+
+
+@cache
+def _identity_with(own_module_count: int) -> str | None:
     """Only an import brings an edit into the process. Looking at every file costs as much as a cache hit."""
     try:
-        is_edited = any(_IMPORTED_AT <= os.stat(path).st_mtime <= time.time() for path in _source_files())
-        return None if is_edited or not _source_files() else _identity()
+        identity, paths = _identity(), _source_files(_PACKAGE)
+        is_edited = any(_IMPORTED_AT <= os.stat(path).st_mtime <= time.time() for path in paths)
     except OSError:
         return None
+    return None if is_edited or not paths else identity
 
 
 @cache
-def _source_files() -> list[str]:
-    return sorted(
-        os.path.join(folder, name)
-        for folder, _, names in os.walk(_PACKAGE)
-        for name in names
-        if name.endswith(".py") and name.removesuffix(".py").isidentifier()
-    )
+def _source_files(folder: str) -> list[str]:
+    paths = []
+    for entry in os.scandir(folder):
+        if entry.name.endswith(".py") and entry.name.removesuffix(".py").isidentifier():
+            paths.append(entry.path)
+        elif entry.name != "__pycache__" and entry.is_dir(follow_symlinks=False):
+            paths += _source_files(entry.path)
+    return sorted(paths)
 
 
 @cache
@@ -49,7 +56,12 @@ def _identity() -> str:
     import llvmlite
 
     digest = hashlib.sha256()
-    for path in _source_files():
-        with open(path, "rb") as file:
-            digest.update(b"\0".join([os.fsencode(path.removeprefix(_PACKAGE)), file.read(), b""]))
+    for path in _source_files(_PACKAGE):
+        digest.update(b"\0" + os.fsencode(path.removeprefix(_PACKAGE)) + b"\0")
+        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))  # A file object takes twice as long.
+        try:
+            while content := os.read(file, 1 << 16):
+                digest.update(content)
+        finally:
+            os.close(file)
     return f"fusel {VERSION} {digest.hexdigest()} llvmlite {llvmlite.__version__}"

@@ -6,10 +6,9 @@ out to be something else: then the program is compiled again without them.
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +33,7 @@ Watched = dict[int, "weakref.ref[Array]"]  # By the parameter's number.
 _results: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class _Bound:
+class _Bound(NamedTuple):
     identities: bytes
     # Holding or watching an array stops its identity from being reused, and a donation from writing to it.
     declared: tuple[Array, ...]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from fusel.backends.protocol import Backend, Loaded, Stepped
 from fusel.compiler.store.executables import write_executable
@@ -36,8 +36,7 @@ class Memory:
     per_thread_bytes: int
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What a program was asked to be, from which it can be compiled again."""
 
     source: Callable[[], Module]

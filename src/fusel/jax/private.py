@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -147,8 +147,7 @@ def register_cpu_handler(name: str, capsule: object) -> None:
 # Artifacts.
 
 
-@dataclass(frozen=True)
-class Export:
+class Export(NamedTuple):
     """What running a `jax.export` artifact needs."""
 
     bytecode: bytes

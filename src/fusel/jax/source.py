@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlib.mlir import ir
 
@@ -27,8 +26,7 @@ _READ_AS_OPERATIONS = ("mhlo.", "CustomSPMDPartitioning", CONSTANT_TARGET)
 _ANSWERS_TO_JAX = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.layout_mode", "mhlo.memory_kind")
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """A parameter or a result, whole."""
 
     shape: Shape

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache, partial
 from os import PathLike
 from typing import Any, Self
@@ -83,7 +82,7 @@ class Session:
         code, tallies = recording.timed()
         check = NanCheck(recording.source, request.callbacks) if self._finds_nans else None
         loaded = load_code(
-            code, module.weights, replace(request, callbacks=check.callbacks) if check else request
+            code, module.weights, request._replace(callbacks=check.callbacks) if check else request
         )
         watched = Watched(recording, tallies, code.main.interface.constants[-1], time.perf_counter() - start)
         self._watched.append(watched)

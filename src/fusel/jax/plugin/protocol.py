@@ -5,7 +5,7 @@ seen here as 8-byte words: a narrower field is padded to one, and the supported 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusel.hlo.dtype import DTYPES_BY_TEXT
 
@@ -16,8 +16,7 @@ SUBJECT = 2
 ANSWER = 3
 
 
-@dataclass(frozen=True)
-class FunctionTable:
+class FunctionTable(NamedTuple):
     """How many functions a table has, and the places of those that fusel implements."""
 
     length: int

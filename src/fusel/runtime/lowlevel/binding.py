@@ -2,9 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from fusel.runtime.image import Interface
 BRIEF_SCRATCH_BYTES = 2048  # It is on the stack, and less than a page.
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """What ties a program to this process."""
 
     entry: int
