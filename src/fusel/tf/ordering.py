@@ -45,16 +45,25 @@ def is_back_edge(source: Node, target: Node) -> bool:
 
 def needed_nodes(nodes: Mapping[str, Node], roots: Iterable[Node]) -> dict[str, Node]:
     """What `roots` need, in the order that `Function` promises."""
-    starts = list(roots)
+    starts, needed = list(roots), dict[str, Node]()
 
-    def predecessors(node: Node) -> list[Node]:
-        sources = [nodes[name] for name in node.predecessors]
+    def waits_for(node: Node) -> list[Node]:
+        sources = [nodes[name] for name in node.predecessors if name not in needed]
         if node.op not in MERGE:
             return sources
         starts.extend(source for source in sources if is_back_edge(source, node))
         return [source for source in sources if not is_back_edge(source, node)]
 
-    return {node.name: node for node in sort_topologically(starts, predecessors, lambda node: node.name)}
+    for root in starts:
+        if all(map(needed.__contains__, root.predecessors)):
+            needed[root.name] = root
+        else:
+            needed.update((node.name, node) for node in sort_topologically([root], waits_for, _name))
+    return needed
+
+
+def _name(node: Node) -> str:
+    return node.name
 
 
 def output_frames(function: Function) -> dict[str, Frame]:

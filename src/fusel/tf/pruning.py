@@ -18,13 +18,13 @@ def prune(
     gone = {tensor.node: fed[tensor].node for tensor in feeds if nodes[tensor.node].op in PLACEHOLDERS}
     results = [result_node(index, fed.get(tensor, tensor)) for index, tensor in enumerate(fetches)]
     sources = {tensor.node for tensor in feeds}
-    rewired = {node.name: node for node in (*arguments.values(), *results)}
-    for node in nodes.values():
+    rewired = dict(nodes)
+    for node in nodes.values() if feeds else ():
         if not sources.isdisjoint(node.predecessors):
             inputs = tuple(fed.get(tensor, tensor) for tensor in node.inputs)
             controls = tuple(gone.get(name, name) for name in node.control_inputs)
-            node = replace(node, inputs=inputs, control_inputs=controls)
-        rewired[node.name] = node
+            rewired[node.name] = replace(node, inputs=inputs, control_inputs=controls)
+    rewired.update((node.name, node) for node in (*arguments.values(), *results))
     roots = [*arguments.values(), *results, *(rewired[gone.get(name, name)] for name in targets)]
     return Function("main", needed_nodes(rewired, roots), list(arguments.values()), results)
 

@@ -37,12 +37,13 @@ class Request:
             if count > 1:
                 raise ArgumentError(f"'{tensor}' is fed twice")
         self.feeds = [Feed(graph.nodes[tensor.node], tensor.port) for tensor in fed]
-        wanted = [find_tensor(graph, name) for name in fetches]
-        self.is_target = [name in graph.nodes for name in fetches]
+        self.is_target = [isinstance(name, str) and name in graph.nodes for name in fetches]
+        targets = list(itertools.compress(fetches, self.is_target))
         self.fetched = [
-            tensor for tensor, name in zip(wanted, fetches, strict=True) if name not in graph.nodes
+            find_tensor(graph, name)
+            for name, is_target in zip(fetches, self.is_target, strict=True)
+            if not is_target
         ]
-        targets = [name for name in fetches if name in graph.nodes]
         with collector_paused():
             self.clusterer = Clusterer(
                 prune(graph.nodes, fed, self.fetched, targets), graph.library, flags, level

@@ -53,13 +53,13 @@ class Candidates:
         self._functions: dict[Function, Profile] = {}
         self._calling: list[Function] = []
 
-    def select(self, function: Function) -> tuple[dict[str, Profile], dict[str, str]]:
-        """Every node's profile, and the reason for each that is no candidate."""
-        profiles = {name: self._profile(node) for name, node in function.nodes.items()}
+    def select(self, function: Function) -> tuple[list[Profile], dict[str, str]]:
+        """The nodes' profiles in their order, and the reason for each that is no candidate."""
+        profiles = list(map(self._profile, function.nodes.values()))
         reasons = {
-            name: reason
-            for name, node in function.nodes.items()
-            if (reason := profiles[name].refusal or self._refusal_in_place(function, node))
+            node.name: reason
+            for node, profile in zip(function.nodes.values(), profiles, strict=True)
+            if (reason := profile.refusal or self._refusal_in_place(function, node))
         }
         reasons |= self._limits.of_nodes(
             [n for n in function.nodes.values() if n.name not in reasons]

@@ -12,7 +12,7 @@ from fusel.tf.clustering.candidates import Candidates, Profile
 from fusel.tf.clustering.constants import Rule, constant_inputs
 from fusel.tf.clustering.devices import parse_device
 from fusel.tf.clustering.flags import Flags
-from fusel.tf.clustering.merging import Group, Merger
+from fusel.tf.clustering.merging import Merger
 from fusel.tf.clustering.references import ref_related_nodes
 from fusel.tf.clustering.v1_loops import REPLACES, restore_loops
 from fusel.tf.graph import Function, Library, Node
@@ -48,8 +48,8 @@ class Clustering:
             return
         seen = set()
         for edge in reversed(self.merger.edges):
-            producer, consumer = (node.name for node in edge)
-            pair = self.merger.groups[producer], self.merger.groups[consumer]
+            producer, consumer = (self.merger.node(end).name for end in edge)
+            pair = tuple(map(self.merger.group, edge))
             if pair not in seen and not (producer in self.reasons and consumer in self.reasons):
                 seen.add(pair)
                 yield Boundary(producer, consumer, self.merger.explain(edge))
@@ -115,45 +115,52 @@ class Clusterer:
 
     def _cluster(self, function: Function) -> Clustering:
         profiles, reasons = self.candidates.select(function)
-        chosen = [node for node in function.nodes.values() if node.name not in reasons]
-        if not chosen:
+        if len(reasons) == len(function.nodes):
             return Clustering(function, [], reasons, None)
         try:
-            merger = Merger(function, profiles, chosen, self.candidates, self.flags)
+            merger = Merger(function, profiles, reasons, self.candidates, self.flags)
         except CycleError as error:
             reason = f"nothing is clustered, since loops wait for each other: {error.path}"
-            return Clustering(function, [], reasons | {node.name: reason for node in chosen}, None)
+            return Clustering(
+                function, [], {name: reasons.get(name, reason) for name in function.nodes}, None
+            )
         merger.merge()
-        members: dict[Group, list[Node]] = {}
-        for node in chosen:
-            members.setdefault(merger.groups[node.name], []).append(node)
-        clusters = []
-        for nodes in members.values():
-            if refusal := self._size_refusal(nodes, profiles):
+        clusters, everything = [], list(function.nodes.values())
+        for places in merger.members():
+            nodes, own = [everything[place] for place in places], [profiles[place] for place in places]
+            writers = [node.name for node, profile in zip(nodes, own, strict=True) if profile.writes]
+            if refusal := self._size_refusal(nodes, own):
                 reasons.update((node.name, refusal) for node in nodes)
             elif nodes := self._trim(function, nodes, reasons):
                 must = any(self.candidates.demands(node, marks.MUST_COMPILE) for node in nodes)
-                writes = any(profiles[node.name].writes for node in nodes)
+                writes = any(name not in reasons for name in writers)
                 clusters.append(Cluster(f"cluster_{next(self._numbers)}", nodes, must, writes))
         return Clustering(function, clusters, {n: reasons[n] for n in function.nodes if n in reasons}, merger)
 
-    def _size_refusal(self, nodes: list[Node], profiles: dict[str, Profile]) -> str | None:
-        weight, least = sum(profiles[node.name].weight for node in nodes), self.flags.min_cluster_size
-        if weight >= least or any(
-            profiles[node.name].has_control_flow or self.candidates.is_requested(node) for node in nodes
+    def _size_refusal(self, nodes: list[Node], profiles: list[Profile]) -> str | None:
+        weight, least = sum(profile.weight for profile in profiles), self.flags.min_cluster_size
+        if (
+            weight >= least
+            or any(profile.has_control_flow for profile in profiles)
+            or any(map(self.candidates.is_requested, nodes))
         ):
             return None
         return f"its cluster would have only {weight} of the {least} nodes needed, besides Const and Identity"
 
     def _trim(self, function: Function, nodes: list[Node], reasons: dict[str, str]) -> list[Node]:
         """Only nodes at the rim go, so no cycle can arise."""
-        inside = {node.name for node in nodes}
         needed = self.candidates.constants.of_nodes(nodes).ports
+        suspects = [
+            x for x in nodes if x.op == "Fill" or x.op in operations.SHAPE_CONSUMERS or x.name in needed
+        ]
+        if not suspects:
+            return nodes
+        inside = {node.name for node in nodes}
 
         def is_at_rim(node: Node) -> bool:
             return bool(node.inputs) and inside.isdisjoint(node.predecessors)
 
-        for node in nodes:
+        for node in suspects:
             reason = None
             if node.op == "Fill" and not any(user.name in inside for user in function.users[node.name]):
                 reason = "it is a Fill that only nodes outside its cluster use"
@@ -164,4 +171,4 @@ class Clusterer:
             if reason and not self.candidates.is_requested(node):
                 inside.remove(node.name)
                 reasons[node.name] = reason
-        return [node for node in nodes if node.name in inside]
+        return [node for node in nodes if node.name not in reasons]

@@ -72,12 +72,13 @@ class ConstantAnalysis:
         A node that computes segment ids from data is an obstacle, unless they have to stay whole. Outside, it
         leaves only the last id in the signature; inside, it would put all that data there.
         """
-        needs, named = Needs({name: {0} for name in wanted}), {node.name: node for node in nodes}
+        needs, named = Needs({name: {0} for name in wanted}), dict[str, Node]()
         is_plain = cache(self._needs_nothing)
         for node in reversed(nodes):
             is_wanted = node.name in needs.ports or node.name in needs.lasts
             if not is_wanted and is_plain(node.op) and not marked_constant_inputs(node):
                 continue
+            named = named or {each.name: each for each in nodes}
             ports, lasts = needs.ports.get(node.name, set()), self._needed_lasts(node)
             if node.name in needs.lasts and not ports and node.inputs:
                 if node.op in ("Cast", "Identity") and node.attrs.get("SrcT", DType.S32) in INTEGERS:

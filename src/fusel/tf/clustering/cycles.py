@@ -4,6 +4,7 @@ Each v1 loop frame is one extra vertex: an edge into an Enter ends at it, an edg
 and back edges are dropped. So a loop's body is an island, and a cluster can never wrap around a loop.
 """
 
+import itertools
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 
@@ -29,18 +30,20 @@ class Levels:
     So a path between two candidates of one level passes only candidates of that level.
     """
 
-    def __init__(
-        self, function: Function, frames: Mapping[str, Frame], candidates: Container[Vertex]
-    ) -> None:
+    def __init__(self, function: Function, frames: Mapping[str, Frame], left_out: Container[str]) -> None:
         sources: Iterable[Sequence[Vertex]] = (node.predecessors for node in function.nodes.values())
         self.vertices: list[Vertex] = list(function.nodes)  # In topological order.
+        self.places: Sequence[int] = range(len(self.vertices))  # Of each among the function's nodes, or -1.
         if any(frames.values()):
+            places = dict(zip(self.vertices, self.places, strict=True))
             before = _predecessors(function, frames)
             self.vertices, sources = list(before), before.values()
-        numbers, lists = dict(zip(self.vertices, range(len(self.vertices)), strict=True)), list(sources)
-        self.is_barrier = bytes(vertex not in candidates for vertex in self.vertices)
+            self.places = [places.get(vertex, -1) for vertex in before]
+        self.numbers = numbers = dict(zip(self.vertices, range(len(self.vertices)), strict=True))
+        lists = list(sources)
+        self.is_barrier = bytes(not isinstance(vertex, str) or vertex in left_out for vertex in self.vertices)
         # The two ends of each edge, by rising heads.
-        tails = np.array([numbers[source] for each in lists for source in each], np.int32)
+        tails = np.fromiter(map(numbers.__getitem__, itertools.chain.from_iterable(lists)), np.int32)
         heads = np.arange(len(lists), dtype=np.int32).repeat(list(map(len, lists)))
         self.is_kept = self._between_candidates(tails, heads)
         is_inside = self.is_kept[tails] & self.is_kept[heads]
@@ -99,7 +102,7 @@ def _pairs(first: Array, second: Array) -> Iterable[tuple[int, int]]:
 
 
 class SideGraph:
-    """A merged vertex goes by the name of the one that was kept.
+    """A merged vertex goes by the number of the one that was kept.
 
     Two things keep the searches short. Vertices are ordered by the barriers before them, so a search between
     neighbours passes few others. And each vertex knows where it meets the path with the most barriers, which
@@ -108,27 +111,27 @@ class SideGraph:
 
     def __init__(self, whole: Levels, firsts: Array) -> None:
         """Each vertex starts merged into its first, which must be of its level."""
-        names, count = whole.vertices, len(firsts)
+        count = len(firsts)
         order = whole.order[firsts[whole.order] == whole.order].tolist()
         heads, tails = np.divmod(
             np.unique(firsts[whole.heads].astype(np.int64) * count + firsts[whole.tails]), count
         )
-        before: dict[Vertex, list[Vertex]] = {names[number]: [] for number in order}
+        before: dict[int, list[int]] = {number: [] for number in order}
         for tail, head in _pairs(tails[tails != heads], heads[tails != heads]):
-            before[names[head]].append(names[tail])
+            before[head].append(tail)
         # Twice the highest level that each could have, so that a dead end stands beside its sources.
-        heights: dict[Vertex, int] = {}
-        for number, (vertex, sources) in zip(order, before.items(), strict=True):
-            highest = min((heights[x] // 2 for x in sources), default=whole.levels[number])
-            heights[vertex] = 2 * highest - whole.is_barrier[number]
+        heights: dict[int, int] = {}
+        for vertex, sources in before.items():
+            highest = min((heights[x] // 2 for x in sources), default=whole.levels[vertex])
+            heights[vertex] = 2 * highest - whole.is_barrier[vertex]
         self._graph = AcyclicGraph(sorted(before, key=heights.__getitem__, reverse=True), before.__getitem__)
         # The levels of the first barrier on that path that a vertex reaches, and of the last that reaches it.
-        self._reaches: dict[Vertex, float] = dict.fromkeys(before, 0)
-        self._reached: dict[Vertex, float] = dict.fromkeys(before, math.inf)
+        self._reaches: dict[int, float] = dict.fromkeys(before, 0)
+        self._reached: dict[int, float] = dict.fromkeys(before, math.inf)
         step = int(whole.order[0])
         while step >= 0:
             if whole.is_barrier[step]:
-                self._reaches[names[step]] = self._reached[names[step]] = whole.levels[step]
+                self._reaches[step] = self._reached[step] = whole.levels[step]
             step = whole.onward[step]
         for vertex, sources in before.items():
             self._reached[vertex] = min(map(self._reached.__getitem__, (vertex, *sources)))
@@ -137,13 +140,13 @@ class SideGraph:
             for source in before[vertex] if level else ():
                 self._reaches[source] = max(self._reaches[source], level)
 
-    def predecessors(self, vertex: Vertex) -> Iterable[Vertex]:
+    def predecessors(self, vertex: int) -> Iterable[int]:
         return self._graph.predecessors(vertex)
 
-    def rank(self, vertex: Vertex) -> int:
+    def rank(self, vertex: int) -> int:
         return self._graph.rank(vertex)
 
-    def contract(self, kept: Vertex, absorbed: Vertex) -> bool:
+    def contract(self, kept: int, absorbed: int) -> bool:
         """Merge two candidates, unless that would close a cycle."""
         reaches, reached = self._reaches, self._reached
         if reaches[kept] >= reached[absorbed] or reaches[absorbed] >= reached[kept]:
@@ -156,9 +159,9 @@ class SideGraph:
         )
         return True
 
-    def between(self, source: Vertex, target: Vertex) -> list[str]:
-        """The names along a second path, without its ends."""
-        return [vertex_name(vertex) for vertex in self._graph.detour(source, target)[1:-1]]
+    def between(self, source: int, target: int) -> list[int]:
+        """The vertices along a second path, without its ends."""
+        return self._graph.detour(source, target)[1:-1]
 
 
 def _predecessors(function: Function, frames: Mapping[str, Frame]) -> dict[Vertex, list[Vertex]]:

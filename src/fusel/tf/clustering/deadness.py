@@ -33,7 +33,10 @@ class _Recurrence(NamedTuple):
 
 
 def liveness(function: Function, frames: Mapping[str, Frame]) -> dict[str, Formula]:
-    """Assumes first that loops are regular, then without those that proved not to be, then without any."""
+    """For each node, in their order.
+
+    Assumes first that loops are regular, then without those that proved not to be, then without any.
+    """
     if not any(
         node.op in operations.V1_CONTROL_FLOW or node.op == "_Recv" for node in function.nodes.values()
     ):

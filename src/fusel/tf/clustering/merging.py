@@ -2,106 +2,127 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
 from fusel.hlo.dtype import Array, DType
 from fusel.tf.clustering import deadness, marks
 from fusel.tf.clustering.candidates import Candidates, Profile
-from fusel.tf.clustering.cycles import Levels, SideGraph, Vertex, vertex_name
+from fusel.tf.clustering.cycles import Levels, SideGraph, vertex_name
 from fusel.tf.clustering.devices import Placement, parse_device, placement_of
 from fusel.tf.clustering.flags import Flags
 from fusel.tf.graph import Function, Node
 from fusel.tf.ordering import draw_path, is_back_edge, output_frames
 
-Edge = tuple[Node, Node]
+Edge = tuple[int, int]  # Vertices of the side graph.
 _SHAPES = ("Shape", "Rank", "Size")
 
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """A cluster in the making. Its first node stands for it in the side graph."""
+    """A cluster in the making."""
 
-    nodes: list[Node]
+    firsts: list[int]  # Of the components that it is made of.
+    size: int
     liveness: deadness.Formula
     placement: Placement
     scope: bytes | None
     # Sets of nodes that write variables, as bits: those inside, and those that a read inside comes after.
-    writes: int
-    read_after: int
+    writes: int = 0
+    read_after: int = 0
+
+    @property
+    def leader(self) -> int:
+        """What stands for it in the side graph."""
+        return self.firsts[0]
 
 
 class Merger:
-    """Raises `CycleError` if the graph's loops depend on each other in a cycle."""
+    """Raises `CycleError` if the graph's loops depend on each other in a cycle.
+
+    Nodes go by number, since in a large graph each look-up of a name misses the processor's caches.
+    """
 
     def __init__(
         self,
         function: Function,
-        profiles: Mapping[str, Profile],
-        chosen: list[Node],
+        profiles: Sequence[Profile],
+        left_out: Container[str],
         candidates: Candidates,
         flags: Flags,
     ) -> None:
         self._function = function
         self._flags = flags
+        self._nodes = nodes = list(function.nodes.values())
         frames = output_frames(function)
         if flags.disable_deadness_safety_checks_for_debugging:
-            formulas = dict.fromkeys(function.nodes, deadness.ALWAYS)
+            formulas = [deadness.ALWAYS] * len(nodes)
         else:
-            formulas = deadness.liveness(function, frames)
+            formulas = list(deadness.liveness(function, frames).values())
         self._writers: list[Node] = []
         orders = {} if flags.disable_resource_variable_safety_checks_for_debugging else self._order(profiles)
-        self._has_devices = len({parse_device(text) for text in {n.device for n in chosen}} - {None}) > 1
-        nodes: dict[Vertex, Node] = {node.name: node for node in chosen}
-        whole = Levels(function, frames, nodes)
-        members = list(map(nodes.get, whole.vertices))
+        devices = {node.device for node in nodes if node.device and node.name not in left_out}
+        self._has_devices = len(set(map(parse_device, devices)) - {None}) > 1
+        self._whole = whole = Levels(function, frames, left_out)
 
         def scope_of(node: Node) -> bytes | None:
             scope = node.attrs.get(marks.INTERNAL_SCOPE if candidates.is_automatic(node) else marks.SCOPE)
             return scope if isinstance(scope, bytes) and scope else None
 
-        def kind_of(node: Node) -> Hashable:
-            return node if profiles[node.name].writes else (formulas[node.name], scope_of(node))
+        def kind_of(place: int) -> Hashable:
+            return place if profiles[place].writes else (formulas[place], scope_of(nodes[place]))
 
-        firsts = whole.components(self._unhindered(whole, members, kind_of))
-        self.groups: dict[Vertex, Group] = {}
-        for node, first in zip(members, firsts.data, strict=True):
-            if node is None:
-                continue
-            writes, read_after = orders.get(node.name, (0, 0))
-            if (leader := whole.vertices[first]) == node.name:
-                profile = profiles[node.name]
-                placement = placement_of(node.device, profile.reads or profile.writes)
-                self.groups[leader] = Group(
-                    [node], formulas[node.name], placement, scope_of(node), writes, read_after
-                )
-            else:
-                group = self.groups[node.name] = self.groups[leader]
-                group.nodes.append(node)
+        firsts = whole.components(self._unhindered(whole, kind_of))
+        self._firsts = firsts.data
+        sizes = np.bincount(firsts[~np.frombuffer(whole.is_barrier, bool)])
+        self.groups: dict[int, Group] = {}  # By the first vertex of each component.
+        for first in np.flatnonzero(sizes).tolist():
+            node, profile = nodes[place := whole.places[first]], profiles[place]
+            placement = placement_of(node.device, profile.reads or profile.writes)
+            self.groups[first] = Group([first], int(sizes[first]), formulas[place], placement, scope_of(node))
+        for name, (writes, read_after) in orders.items():
+            if name not in left_out:
+                group = self.group(whole.numbers[name])
+                group.writes |= writes
                 group.read_after |= read_after
-        self._graph, joints = SideGraph(whole, firsts), list(whole.joints(firsts))
-        self._levels = {whole.vertices[end]: whole.levels[end] for joint in joints for end in joint}
-        self.edges: list[Edge] = [
-            (cast(Node, members[tail]), cast(Node, members[head])) for tail, head in joints
-        ]
+        self._graph = SideGraph(whole, firsts)
+        self.edges: list[Edge] = list(whole.joints(firsts))
 
-    def _unhindered(
-        self, whole: Levels, members: Sequence[Node | None], kind_of: Callable[[Node], Hashable]
-    ) -> Array:
+    def node(self, vertex: int) -> Node:
+        return self._nodes[self._whole.places[vertex]]
+
+    def group(self, vertex: int) -> Group:
+        return self.groups[self._firsts[vertex]]
+
+    def members(self) -> Iterable[list[int]]:
+        """For each group, the places of its nodes in the function. All is in the function's order."""
+        whole = self._whole
+        leaders, owners = np.full(len(whole.vertices), -1), np.full(len(self._nodes), -1)
+        leaders[list(self.groups)] = [group.leader for group in self.groups.values()]
+        is_candidate = ~np.frombuffer(whole.is_barrier, bool)
+        owners[np.array(whole.places)[is_candidate]] = leaders[np.asarray(self._firsts)][is_candidate]
+        members = defaultdict(list)
+        for place, owner in enumerate(owners.data):
+            if owner >= 0:
+                members[owner].append(place)
+        return members.values()
+
+    def _unhindered(self, whole: Levels, kind_of: Callable[[int], Hashable]) -> Array:
         """The edges that can be contracted all at once, which in a large graph are most.
 
         They are those within a level on which no rule has anything to say, and they can close no cycle.
         """
         levels, is_left = np.array(whole.levels), np.frombuffer(whole.is_barrier, bool).copy()
-        is_mixed = np.full(levels.max() + 1, self._has_devices or len(members) > self._flags.max_cluster_size)
+        is_mixed = np.full(levels.max() + 1, self._has_devices or len(levels) > self._flags.max_cluster_size)
         is_shape, kinds = np.zeros_like(is_left), dict[int, Hashable]()
-        for number, (node, level) in enumerate(zip(members, whole.levels, strict=True)):
-            if node is None:
+        for number, (place, level) in enumerate(zip(whole.places, whole.levels, strict=True)):
+            if whole.is_barrier[number]:
                 continue
-            if kinds.setdefault(level, kind := kind_of(node)) != kind:
+            node = self._nodes[place]
+            if kinds.setdefault(level, kind := kind_of(place)) != kind:
                 is_mixed[level] = True
             if node.op in _SHAPES:
                 is_shape[number] = True
@@ -126,13 +147,14 @@ class Merger:
 
     def explain(self, edge: Edge) -> str:
         """Why one of the remaining edges was not contracted."""
-        first, second = (self.groups[node.name] for node in edge)
+        first, second = map(self.group, edge)
         if refusal := self._refusal(first, second):
             return refusal
-        names = [edge[0].name, *self._graph.between(first.nodes[0].name, second.nodes[0].name), edge[1].name]
+        path = edge[0], *self._graph.between(first.leader, second.leader), edge[1]
+        names = [vertex_name(self._whole.vertices[vertex]) for vertex in path]
         return f"merging would create a cycle, since there is also the path {draw_path(names)}"
 
-    def _order(self, profiles: Mapping[str, Profile]) -> dict[str, tuple[int, int]]:
+    def _order(self, profiles: Sequence[Profile]) -> dict[str, tuple[int, int]]:
         """`writes` and `read_after` for each node that uses a variable.
 
         A cluster reads on entry and writes on exit, so no read in it may come after a write in it. Handles
@@ -140,8 +162,9 @@ class Merger:
         """
         nodes, orders = self._function.nodes, {}
         written: dict[str, int] = {}
-        for node in nodes.values() if any(profile.writes for profile in profiles.values()) else ():
-            profile, earlier, own = profiles[node.name], 0, 0
+        has_writes = any(profile.writes for profile in profiles)
+        for node, profile in zip(self._nodes, profiles, strict=True) if has_writes else ():
+            earlier = own = 0
             for name in node.predecessors:
                 if name in written and not is_back_edge(nodes[name], node):
                     earlier = earlier | written[name] if earlier else written[name]
@@ -155,10 +178,10 @@ class Merger:
         return orders
 
     def _sweep(self, is_due: Callable[[Edge], bool]) -> bool:
-        groups, remaining, changed = self.groups, [], False
+        remaining, changed = [], False
         refused: set[tuple[Group, Group]] = set()
         for edge in self._nearest_first():
-            pair = groups[edge[0].name], groups[edge[1].name]
+            pair = self.group(edge[0]), self.group(edge[1])
             if pair[0] is pair[1]:
                 continue
             if pair not in refused and is_due(edge):
@@ -175,29 +198,30 @@ class Merger:
         for _, run in itertools.groupby(self.edges, operator.itemgetter(0)):
             edges = list(run)
             if len(edges) > 1:
-                edges.sort(key=lambda edge: self._graph.rank(self.groups[edge[1].name].nodes[0].name))
+                edges.sort(key=lambda edge: self._graph.rank(self.group(edge[1]).leader))
             yield from edges
 
     def _is_level(self, edge: Edge) -> bool:
-        return self._levels[edge[0].name] == self._levels[edge[1].name]
+        return self._whole.levels[edge[0]] == self._whole.levels[edge[1]]
 
     def _is_final(self, node: Node) -> bool:
         return node.op == "NoOp" and not self._function.users[node.name]
 
     def _feeds_lone_shape(self, edge: Edge) -> bool:
         """A shape is best computed beside its tensor, which may then never be stored."""
-        return edge[1].op in _SHAPES and len(self.groups[edge[1].name].nodes) == 1
+        return self.node(edge[1]).op in _SHAPES and self.group(edge[1]).size == 1
 
     def _is_best_left_for_last(self, edge: Edge) -> bool:
         """A final NoOp or a step counter would tie unrelated work together."""
-        producer, consumer = edge
+        producer, consumer = map(self.node, edge)
         if self._is_final(consumer):
             return True
         if producer.op not in ("AssignAddVariableOp", "AssignSubVariableOp") or not producer.inputs:
             return False
         dtype, step = producer.attrs.get("dtype"), self._function.nodes[producer.inputs[-1].node]
         is_scalar = step.op == "Const" and getattr(step.attrs.get("value"), "ndim", None) == 0
-        is_lone = all(node is producer or node is step for node in self.groups[producer.name].nodes)
+        group, steps_first = self.group(edge[0]), self._firsts[self._whole.numbers[step.name]]
+        is_lone = group.size == 1 + (self.groups.get(steps_first) is group)
         return isinstance(dtype, DType) and dtype.is_integer and is_scalar and is_lone
 
     def _refusal(self, first: Group, second: Group) -> str | None:
@@ -207,7 +231,7 @@ class Merger:
         if first.scope and second.scope and first.scope != second.scope:
             names = (scope.decode(errors="replace") for scope in (first.scope, second.scope))
             return "they are in different scopes, '{}' and '{}'".format(*names)
-        if len(first.nodes) + len(second.nodes) > self._flags.max_cluster_size:
+        if first.size + second.size > self._flags.max_cluster_size:
             return f"together they exceed --tf_xla_max_cluster_size={self._flags.max_cluster_size}"
         if hazards := first.writes & second.read_after | second.writes & first.read_after:
             writer = self._writers[hazards.bit_length() - 1]
@@ -219,19 +243,19 @@ class Merger:
     def _device_refusal(self, first: Group, second: Group) -> str | None:
         if conflict := (first.placement | second.placement).conflict:
             return conflict
-        for vertex in self._graph.predecessors(second.nodes[0].name):
+        for vertex in self._graph.predecessors(second.leader):
             feeder = self.groups.get(vertex)
             if feeder and any((feeder.placement | side.placement).conflict for side in (first, second)):
-                return f"the cluster would have to wait for '{vertex_name(vertex)}', on another device"
+                return f"the cluster would have to wait for '{self.node(vertex).name}', on another device"
         return None
 
     def _contract(self, first: Group, second: Group) -> bool:
-        kept, absorbed = (first, second) if len(first.nodes) >= len(second.nodes) else (second, first)
-        if not self._graph.contract(kept.nodes[0].name, absorbed.nodes[0].name):
+        kept, absorbed = (first, second) if first.size >= second.size else (second, first)
+        if not self._graph.contract(kept.leader, absorbed.leader):
             return False
-        for node in absorbed.nodes:
-            self.groups[node.name] = kept
-        kept.nodes += absorbed.nodes
+        self.groups.update(dict.fromkeys(absorbed.firsts, kept))
+        kept.firsts += absorbed.firsts
+        kept.size += absorbed.size
         kept.placement |= absorbed.placement
         kept.scope = kept.scope or absorbed.scope
         kept.writes |= absorbed.writes
