@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fusel.errors import UnsupportedError, VerifyError
 from fusel.hlo import limits, ops
+from fusel.hlo.build.arrays import ArrayBuilder
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.build.formula import where
 from fusel.hlo.build.known import Known, constant_value
@@ -13,8 +14,7 @@ from fusel.hlo.build.sizes import varies
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction
 from fusel.hlo.ops.checks import INTEGERS
-from fusel.hlo.ops.definition import OpDef
-from fusel.hlo.shape import Dims, Shape
+from fusel.hlo.shape import Dims
 from fusel.tf.dtypes import HostType
 from fusel.tf.graph import FunctionRef
 
@@ -47,8 +47,10 @@ class Tracer(Builder):
         raise UnsupportedError(f"there is no function '{reference.name}'")
 
 
-class Site(Builder):
+class Site(ArrayBuilder):
     """Whatever is asked of it is checked, and a fault is a `VerifyError` in the graph's terms."""
+
+    index_dtype = DType.S32
 
     def __init__(self, tracer: Tracer, attrs: Mapping[str, Any]) -> None:
         super().__init__(tracer.computation, tracer.metadata)
@@ -176,18 +178,9 @@ class Site(Builder):
 
     def array(self, value: object, dtype: DType) -> Operand:
         try:
-            return Operand(self, self.literal(value, dtype))
+            return super().array(value, dtype)
         except OverflowError:
             raise VerifyError(f"{dtype} cannot hold {value}") from None
-
-    def zeros(self, dtype: DType, dims: Dims) -> Operand:
-        return self.array(0, dtype).broadcast(dims)
-
-    def arange(self, count: int, dtype: DType = DType.S32) -> Operand:
-        return Operand(self, self.iota(Shape(dtype, (count,)), 0))
-
-    def operation(self, op: OpDef, *operands: Operand, attrs: object) -> Operand:
-        return Operand(self, self.emit(op, *(x.instruction for x in operands), attrs=attrs))
 
 
 def axis_of(axis: int, rank: int) -> int:

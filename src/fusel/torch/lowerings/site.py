@@ -13,12 +13,11 @@ import numpy as np
 
 from fusel.errors import UnsupportedError
 from fusel.hlo import ops
-from fusel.hlo.build.builder import Builder
+from fusel.hlo.build.arrays import ArrayBuilder
 from fusel.hlo.build.operand import Operand
 from fusel.hlo.dtype import DType, integer_limits
 from fusel.hlo.module import Computation, Instruction
-from fusel.hlo.ops.definition import OpDef
-from fusel.hlo.shape import Dims, Shape
+from fusel.hlo.shape import Dims
 from fusel.torch.layouts import Layout
 
 Lowering = Callable[..., Any]
@@ -26,7 +25,9 @@ Lowerings = dict[str, Lowering]  # By `name.overload`, or by a name for all its 
 Value = Operand | float  # A tensor, or one of PyTorch's scalars.
 
 
-class Site(Builder):
+class Site(ArrayBuilder):
+    index_dtype = DType.S64
+
     def __init__(self, computation: Computation, results: Sequence[Any] = ()) -> None:
         super().__init__(computation)
         self.results = results  # Their layouts.
@@ -57,18 +58,6 @@ class Site(Builder):
             supports(not isinstance(value, complex) and least <= value <= most, f"{value} as {dtype}")
         with np.errstate(over="ignore"):
             return self.array(value, dtype)
-
-    def array(self, value: object, dtype: DType) -> Operand:
-        return Operand(self, self.literal(value, dtype))
-
-    def zeros(self, dtype: DType, dims: Dims) -> Operand:
-        return self.array(0, dtype).broadcast(dims)
-
-    def arange(self, count: int, dtype: DType = DType.S64) -> Operand:
-        return Operand(self, self.iota(Shape(dtype, (count,)), 0))
-
-    def operation(self, op: OpDef, *operands: Operand, attrs: object) -> Operand:
-        return Operand(self, self.emit(op, *(x.instruction for x in operands), attrs=attrs))
 
     def refuse(self, is_bad: Operand) -> None:
         """If any element is bad, the compiled results are dropped, and PyTorch raises its own error."""
