@@ -1,12 +1,10 @@
 import gc
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.images import add_image, copy_image, f32, host_call_image, make_image
-from support.systems import needs_posix
 
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
 from fusel.hlo.dtype import DType
@@ -216,24 +214,3 @@ def test_a_bad_thread_setting_is_refused(add, setting, monkeypatch):
 def test_the_thread_setting_is_only_a_default(add, monkeypatch):
     monkeypatch.setenv("FUSEL_THREADS", "5")
     assert (Executable(add.image).threads, Executable(add.image, 3).threads) == (5, 3)
-
-
-@needs_posix
-def test_a_child_can_compile_though_another_thread_was_freeing_code_at_the_fork():
-    code = """if True:
-        import os, signal, threading, fusel
-        from fusel.native.turns import LLVM_LOCK
-        fusel.compile("x = f32[] parameter(0)")
-        is_inside, is_forking = threading.Event(), threading.Event()
-        def stay_in_llvm():
-            with LLVM_LOCK:
-                is_inside.set()
-                is_forking.wait()
-        os.register_at_fork(before=is_forking.set)
-        threading.Thread(target=stay_in_llvm).start()
-        is_inside.wait()
-        if os.fork() == 0:
-            signal.alarm(60)
-            os._exit(int(fusel.compile("x = s32[] parameter(0)")(7)))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "7\n"

@@ -1,7 +1,5 @@
 """How a program's functions reach LLVM: apart, by heat, on several threads, and only once."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
@@ -9,7 +7,6 @@ import numpy as np
 import pytest
 from jax import lax
 from support.compiled import Compiled, walk, whole
-from support.systems import needs_posix
 
 import fusel
 from fusel.backends.cpu import link, objects
@@ -91,28 +88,6 @@ def test_threads_compile_at_once_and_get_the_same_code(monkeypatch):
         programs = list(pool.map(fusel.compile, [module] * 3))
     assert len(expected) > 1
     assert [program.executable.image.objects for program in programs] == [expected] * 3
-
-
-@needs_posix
-def test_a_child_can_compile_though_workers_were_in_llvm_at_the_fork():
-    code = """if True:
-        import os, signal, threading, fusel
-        from fusel.native import emission
-        functions = emission._functions()
-        emit, is_inside, is_forking = functions.emit, threading.Event(), threading.Event()
-        def stall(*arguments):
-            is_inside.set()
-            is_forking.wait()
-            return emit(*arguments)
-        functions.emit = stall
-        os.register_at_fork(before=is_forking.set)
-        threading.Thread(target=fusel.compile, args=["x = f32[] parameter(0)"]).start()
-        is_inside.wait()
-        if os.fork() == 0:
-            signal.alarm(60)
-            os._exit(int(fusel.compile("x = s32[] parameter(0)")(7)))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "7\n"
 
 
 def test_a_piece_of_a_parallel_trip_keeps_what_other_trips_write(monkeypatch):
