@@ -57,11 +57,6 @@ def _identity() -> str:
 
     digest = hashlib.sha256()
     for path in _source_files(_PACKAGE):
-        digest.update(b"\0" + os.fsencode(path.removeprefix(_PACKAGE)) + b"\0")
-        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))  # A file object takes twice as long.
-        try:
-            while content := os.read(file, 1 << 16):
-                digest.update(content)
-        finally:
-            os.close(file)
+        with open(path, "rb", buffering=0) as file:
+            digest.update(b"\0".join([os.fsencode(path.removeprefix(_PACKAGE)), file.read(), b""]))
     return f"fusel {VERSION} {digest.hexdigest()} llvmlite {llvmlite.__version__}"
