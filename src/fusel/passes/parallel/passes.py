@@ -7,6 +7,7 @@ from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction, Module
 from fusel.loops.machine import Multicore
+from fusel.passes.control.column_state import store_columns_as_rows
 from fusel.passes.control.turning import turn_matrices
 from fusel.passes.flatten import forward_element
 from fusel.passes.fusion.outline import Reasons
@@ -18,7 +19,7 @@ from fusel.passes.parallel.thinning import thin_outputs
 from fusel.passes.parallel.trips import free_trips
 from fusel.passes.parallel.vectors import vectorise_trips
 from fusel.passes.pipeline import Pipeline
-from fusel.passes.rewrite import Rule, RuleSet, sweep
+from fusel.passes.rewrite import Rule, RuleSet, apply_rules, sweep
 from fusel.passes.simplify import simplify
 
 _ENOUGH_TRIPS = 16  # To keep threads busy without cutting what each trip does.
@@ -39,7 +40,7 @@ def batch_passes(machine: Multicore, reasons: Reasons) -> Pipeline:
         rules = [Rule((ops.WHILE,), split_batch), split_scatters(machine)]
         return _rewrite(module, rules, _keeps_threads_busy)
 
-    return Pipeline(vectorise_loops, turn_fixed_matrices, thin_outputs, split_batches)
+    return Pipeline(vectorise_loops, turn_arrays, thin_outputs, split_batches)
 
 
 def vectorise_loops(module: Module) -> bool:
@@ -48,8 +49,9 @@ def vectorise_loops(module: Module) -> bool:
     return changed
 
 
-def turn_fixed_matrices(module: Module) -> bool:
-    return _rewrite(module, [turn_matrices])
+def turn_arrays(module: Module) -> bool:
+    """Unlike the others, from the innermost loops out."""
+    return apply_rules(module, [turn_matrices, store_columns_as_rows, forward_element])
 
 
 def note_independent_trips(module: Module) -> bool:
