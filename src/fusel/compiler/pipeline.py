@@ -7,6 +7,7 @@ from fusel.loops.machine import Machine, Multicore
 from fusel.passes import concatenations, long_reductions, windows
 from fusel.passes.control.batching import batch_scanned_products
 from fusel.passes.control.trip_counts import note_trip_counts
+from fusel.passes.expand.plain_forms import transform_one_axis_at_a_time
 from fusel.passes.expand.to_core import EXPAND_TO_CORE, check_core
 from fusel.passes.fusion.kernels import form_kernels
 from fusel.passes.fusion.model import TilingModel
@@ -30,6 +31,10 @@ def refuse_unsupported(module: Module) -> bool:
     return False
 
 
+def split_transforms(module: Module) -> bool:
+    return apply_rules(module, [transform_one_axis_at_a_time])
+
+
 def batch_scans(module: Module) -> bool:
     return apply_rules(module, [batch_scanned_products])
 
@@ -49,6 +54,7 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
 
     return Pipeline(
         PREPARE,
+        *([] if isinstance(machine, Multicore) else [split_transforms]),  # A GPU's kernel knows only rows.
         EXPAND_TO_CORE,
         SIMPLIFY,
         refuse_unsupported,  # After the simplifier, which may find an unsupported operation dead.

@@ -45,10 +45,19 @@ def threads_share_rows(rows: int, row_cycles: float) -> bool:
     return rows < _ENOUGH_ROWS and row_cycles > 4 * TASK_CYCLES
 
 
-def run_steps(steps: Sequence[Step], rows: int, layout: Layout, share_rows: bool) -> Kernel:
+def run_steps(
+    steps: Sequence[Step], rows: int, layout: Layout, share_rows: bool, taken_bytes: int = 0
+) -> Kernel:
+    """The steps' own workspace follows `taken_bytes` of the caller's."""
+
     def one_part(step: Step, frame: Frame, item: Value) -> None:
         row = item / step.parts
-        step.emit(frame, frame.f.address(frame.workspace, row * layout.byte_size), row, item % step.parts)
+        step.emit(
+            frame,
+            frame.f.address(frame.workspace, row * layout.byte_size + taken_bytes),
+            row,
+            item % step.parts,
+        )
 
     def whole_row(frame: Frame, row: Value) -> None:
         space = frame.local(layout.byte_size)

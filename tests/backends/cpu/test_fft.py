@@ -50,6 +50,23 @@ def test_transform_matches_numpy(kind, rows, length, bits, vector_bytes):
     check_fft(kind, rows, length, bits, vector_bytes)
 
 
+@pytest.mark.parametrize("kind", ["FFT", "IFFT", "RFFT", "IRFFT"])
+@pytest.mark.parametrize(("lengths", "bits"), [((6, 5, 19), 32), ((37, 16), 64), ((2, 65536), 32)])
+def test_further_axes_are_transformed_where_they_lie(kind, lengths, bits):
+    signal = np.random.default_rng(0).normal(size=(2, *lengths, 2)).astype(f"f{bits // 8}")
+    x = signal[..., 0] if kind == "RFFT" else signal.view(f"c{bits // 4}")[..., 0]
+    x = x[..., : lengths[-1] // 2 + 1] if kind == "IRFFT" else x
+    axes = range(1, x.ndim)
+    expected = getattr(np.fft, f"{kind.lower()}n")(x.astype(np.promote_types(x.dtype, "f8")), lengths, axes)
+    operand, result = (
+        f"{y.dtype.kind}{bits * (1 + np.iscomplexobj(y))}{list(y.shape)}" for y in (x, expected)
+    )
+    text = f"""x = {operand} parameter(0)
+      ROOT y = {result} fft(x), fft_type={kind}, fft_length={{{",".join(map(str, lengths))}}}"""
+    [actual] = compile_root(fft_kernel, text)(x)
+    assert np.abs(actual - expected).max() <= 12 * np.finfo(signal.dtype).eps * np.abs(expected).max()
+
+
 def test_two_large_primes_take_turns_in_the_room_for_convolutions():
     check_fft("FFT", 1, 97 * 167)
 

@@ -6,7 +6,8 @@
 - A complex array is an opaque buffer, for FFTs, linear algebra and custom calls, or for the caller.
 - Elementwise operands have the result's dims, and a broadcast keeps its operand's axes in order.
 - The factors of a dot or convolution have the result's type; or else they are bf16 and it is f32, or they are
-  s8, u8 or s16 and it is s32. An FFT is over the last axis only.
+  s8, u8 or s16 and it is s32.
+- An FFT is over the last axis only, unless its other axes are short and the last is not.
 - An `rng` draws the seed of a run.
 - Reducers, combiners and comparators hold only elementwise operations on scalars.
 - A custom call goes to LAPACK or to the host.
@@ -24,7 +25,7 @@ from fusel.hlo.shape import Shape
 from fusel.passes.expand.complex_numbers import is_complex
 from fusel.passes.expand.layouts import has_layout
 from fusel.passes.expand.narrow import STORAGE_OPS, index_operands, is_narrow, narrow_sort_keys
-from fusel.passes.expand.plain_forms import core_product_types
+from fusel.passes.expand.plain_forms import core_product_types, is_plain_transform
 from fusel.passes.expand.random_numbers import is_seed
 from fusel.passes.inline import is_elementwise
 
@@ -48,7 +49,7 @@ _FORMS: dict[OpDef, tuple[Callable[[Instruction], bool], str]] = {
     ops.BROADCAST: (lambda x: list(x.attrs.dimensions) == sorted(x.attrs.dimensions), "with unsorted axes"),
     ops.BITCAST_CONVERT: (lambda x: x.array.dims == x.operands[0].array.dims, "between widths"),
     ops.RNG: (is_seed, "in compiled code"),
-    ops.FFT: (lambda x: len(x.attrs.fft_length) == 1, "over several axes"),
+    ops.FFT: (is_plain_transform, "over these axes"),
     ops.CUSTOM_CALL: (lambda x: is_host_callback(x) or is_lapack_call(x), "with this target"),
     **dict.fromkeys(
         (ops.SELECT, ops.CLAMP),

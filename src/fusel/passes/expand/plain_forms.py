@@ -18,6 +18,7 @@ from fusel.passes.expand.narrow import wide_type
 from fusel.passes.rewrite import rule
 
 _SHORT_INTEGERS = {DType.S8, DType.U8, DType.S16}
+_LONGEST_COLUMN, _FEWEST_COLUMNS = 2048, 8
 
 
 @rule(ops.OPT_BARRIER, ops.DOMAIN)
@@ -144,6 +145,20 @@ def unify_product_types(b: Builder, instruction: Instruction) -> Instruction | N
     return b.convert(total, instruction.array.dtype)
 
 
+def is_plain_transform(fft: Instruction) -> bool:
+    """Whether its other axes, if any, make columns that fit a cache and fill vectors side by side."""
+    spectrum = fft.operands[0].array if fft.attrs.fft_type is at.FftType.IRFFT else fft.array
+    return all(
+        1 < length <= _LONGEST_COLUMN and spectrum.dims[-1] >= _FEWEST_COLUMNS
+        for length in fft.attrs.fft_length[:-1]
+    )
+
+
+@rule(ops.FFT)
+def split_awkward_transform(b: Builder, instruction: Instruction[at.Fft]) -> Instruction | None:
+    return None if is_plain_transform(instruction) else transform_one_axis_at_a_time(b, instruction)
+
+
 @rule(ops.FFT)
 def transform_one_axis_at_a_time(b: Builder, instruction: Instruction[at.Fft]) -> Instruction | None:
     """The real transform comes first on the way in and last on the way out; both are over the last axis."""
@@ -167,5 +182,5 @@ def transform_one_axis_at_a_time(b: Builder, instruction: Instruction[at.Fft]) -
 RULES = (
     *(drop_marker, order_by_control_edge, finish_copy, start_copy, fold_dimension_size, take_part_of_real),
     *(broadcast_scalar_operands, sort_broadcast_axes, regroup_bits, round_stochastically),
-    *(unify_product_types, transform_one_axis_at_a_time),
+    *(unify_product_types, split_awkward_transform),
 )

@@ -131,8 +131,10 @@ def _routine_axes(x: Instruction, axis: int) -> Axes | None:
     dims = x.shape.leaves[0].dims
     if x.op is ops.SORT:
         is_free = axis not in x.attrs.dimensions
-    elif x.op is ops.TOPK or x.op is ops.FFT:
+    elif x.op is ops.TOPK:
         is_free = axis < len(dims) - 1
+    elif x.op is ops.FFT:
+        is_free = axis < len(dims) - len(x.attrs.fft_length)
     elif x.op is ops.BITCAST:
         is_free = x.operands[0].array.dims[: axis + 1] == dims[: axis + 1]
     else:

@@ -1,13 +1,17 @@
-"""The kernel for `fft` along the last axis, of any length in O(n log n).
+"""The kernel for `fft`, of any length in O(n log n).
 
 Everything reduces to complex transforms in panels, and to cheap steps along a row. A real signal of even
 length is transformed as half as many complex points. A length with a prime factor that is too large for a
 panel becomes a convolution with a chirp (Bluestein's method).
-Rows never mix, so a NaN stays in its own.
+Rows never mix, so a NaN stays in its own. Any further axes are transformed where they lie, a panel of
+neighbouring columns at a time.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,13 +22,16 @@ from fusel.backends.cpu.routines.fft_butterflies import (
     smooth_length,
     store_complex,
 )
-from fusel.backends.cpu.routines.fft_complex import RootTable, Transform
+from fusel.backends.cpu.routines.fft_complex import RootTable, Sweep, Transform
 from fusel.backends.cpu.routines.fft_plan import Plan, Rows, Span
 from fusel.hlo.attributes import Fft, FftType
 from fusel.hlo.dtype import Array
 from fusel.hlo.module import Instruction
+from fusel.hlo.shape import Dims
 from fusel.loops.elements import storage_type
-from fusel.loops.kernel import Kernel
+from fusel.loops.kernel import Frame, Kernel, Phase
+from fusel.loops.sizes import power_of_two_floor
+from fusel.loops.steps import Layout, phase_over
 from fusel.native.target import Target
 from fusel.native.types import U64, Type
 from fusel.native.value import Value
@@ -33,18 +40,83 @@ _LONGEST_TABLE = 16384  # Longer ones are computed at run time, so that objects 
 _USUAL_RADIX = 31  # Up to this prime, a chirp is never the quicker way.
 _CHIRP_CYCLES = 20  # For each vector of the convolution, in the steps along rows.
 
+Place = Callable[[Frame], Value]  # Where a whole array is.
+
 
 def fft_kernel(instruction: Instruction[Fft], target: Target) -> Kernel:
-    kind, [length] = instruction.attrs.fft_type, instruction.attrs.fft_length
-    operand, result = instruction.operands[0].array, instruction.array
+    """The real transform is along rows, and so comes first on the way in and last on the way out."""
+    kind, operand, result = instruction.attrs.fft_type, instruction.operands[0].array, instruction.array
     real = storage_type(result.dtype.real)
+    widest = real.vector(target.vector_bytes // real.element_bytes)
+    spectrum = operand if kind is FftType.IRFFT else result
+    axes = range(result.rank - len(instruction.attrs.fft_length), result.rank - 1)
+    # No axis is transformed in place. A real result has no room for a spectrum, so it may take two spares.
+    layout = Layout()
+    spares = [
+        partial(_in_workspace, layout.reserve(spectrum.byte_size))
+        for _ in (axes if kind is FftType.IRFFT else axes[:1])
+    ]
+    between = spares if len(spares) == len(axes) else [_result, *spares]
+    places = list(pairwise([_operand, *between, _result]))
+    rows = _along_rows(instruction, widest, *places.pop(-1 if kind is FftType.IRFFT else 0), layout.byte_size)
+    is_inverse = kind in (FftType.IFFT, FftType.IRFFT)
+    columns = tuple(
+        _down_columns(spectrum.dims, axis, widest, *ends, is_inverse)
+        for axis, ends in zip(axes, places, strict=True)
+    )
+    return Kernel(
+        columns + rows.phases if kind is FftType.IRFFT else rows.phases + columns,
+        layout.byte_size + rows.workspace_bytes,
+        rows.flops + sum(int(5 * spectrum.element_count * math.log2(spectrum.dims[axis])) for axis in axes),
+    )
+
+
+def _operand(frame: Frame) -> Value:
+    return frame.operands[0]
+
+
+def _result(frame: Frame) -> Value:
+    return frame.results[0]
+
+
+def _in_workspace(offset: int, frame: Frame) -> Value:
+    return frame.f.address(frame.workspace, offset)
+
+
+def _down_columns(
+    dims: Dims, axis: int, widest: Type, source: Place, destination: Place, is_inverse: bool
+) -> Phase:
+    length, width = dims[axis], math.prod(dims[axis + 1 :])
+    sweep = Sweep(
+        length,
+        widest.vector(min(widest.lanes, power_of_two_floor(width))),
+        width,
+        writes_rows=False,
+        swaps_input=is_inverse,
+        swaps_output=is_inverse,
+        scale=1 / length if is_inverse else 1,
+    )
+
+    def emit(frame: Frame, item: Value) -> None:
+        matrix = item / sweep.parts * (2 * length * width)
+        first, second = (frame.f.address(place(frame), matrix, widest) for place in (source, destination))
+        sweep.emit(frame, first, second, item % sweep.parts)
+
+    return phase_over(emit, math.prod(dims[:axis]) * sweep.parts, sweep.cycles / sweep.parts)
+
+
+def _along_rows(
+    instruction: Instruction[Fft], widest: Type, first: Place, last: Place, taken_bytes: int
+) -> Kernel:
+    """The first `taken_bytes` of the workspace are left alone."""
+    kind, length = instruction.attrs.fft_type, instruction.attrs.fft_length[-1]
+    operand, result, real = instruction.operands[0].array, instruction.array, widest.scalar
     rows = math.prod(result.dims[:-1])
     points = length // 2 if kind in (FftType.RFFT, FftType.IRFFT) and length % 2 == 0 else length
-    widest = real.vector(target.vector_bytes // real.element_bytes)
     plan = Plan(_transformed_length(points, rows, widest), rows, widest)
     pitch_in, pitch_out = (shape.byte_size // rows // real.element_bytes for shape in (operand, result))
-    source = Rows(lambda frame, _, row: frame.f.address(frame.operands[0], row * pitch_in, real), pitch_in)
-    output = Rows(lambda frame, _, row: frame.f.address(frame.results[0], row * pitch_out, real), pitch_out)
+    source = Rows(lambda frame, _, row: frame.f.address(first(frame), row * pitch_in, real), pitch_in)
+    output = Rows(lambda frame, _, row: frame.f.address(last(frame), row * pitch_out, real), pitch_out)
     match kind:
         case FftType.FFT | FftType.IFFT:
             _complex_transform(plan, points, source, output, kind is FftType.IFFT)
@@ -60,7 +132,7 @@ def fft_kernel(instruction: Instruction[Fft], target: Target) -> Kernel:
             _odd_real_transform(plan, points, source, output)
         case FftType.IRFFT:
             _odd_real_inverse(plan, points, source, output)
-    return replace(plan.kernel(), flops=int(5 * rows * points * math.log2(points)))
+    return replace(plan.kernel(taken_bytes), flops=int(5 * rows * points * math.log2(points)))
 
 
 def _transformed_length(points: int, rows: int, widest: Type) -> int:

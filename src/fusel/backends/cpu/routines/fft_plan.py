@@ -69,10 +69,10 @@ class Plan:
         self._steps: list[Step] = []
         self._layout = Layout()
 
-    def kernel(self) -> Kernel:
+    def kernel(self, taken_bytes: int) -> Kernel:
         groups, cycles = ceiling(self._rows, self._group), sum(step.cycles for step in self._steps)
         share_rows = self._transform.is_split and threads_share_rows(groups, 4 * cycles)
-        return run_steps(self._steps, groups, self._layout, share_rows)
+        return run_steps(self._steps, groups, self._layout, share_rows, taken_bytes)
 
     def temporary(self, points: int) -> Rows:
         offset = self._layout.reserve(self._group * points * 2 * self.real.element_bytes)
