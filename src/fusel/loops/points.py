@@ -227,7 +227,8 @@ class Block:
 
     def prefetch(self, access: ir.Access, point: Point, *, is_written: bool = False) -> None:
         first, _ = self._progression(access, self._bound(access, point))
-        lanes = 0 if self._indices.vector_variables(first) else point.lanes
+        width = point.lanes if self._vector in access.variables else 1
+        lanes = 0 if self._indices.vector_variables(first) else width
         in_a_line = CACHE_LINE // access.dtype.byte_size
         for address in (first + offset for offset in range(0, lanes, in_a_line)):
             line = access.buffer, address - address.constant % in_a_line

@@ -104,3 +104,14 @@ def test_a_convolution_does_not_store_its_lanes_in_one_set_of_the_cache(monkeypa
     monkeypatch.setattr(nests, "choose_schedule", note)
     Compiled(layers, whole(4, 32, 32, 32), whole(9, 32, 32, 3, 3), vector_bytes=64)
     assert strides and all(stride % 512 for stride in strides)
+
+
+@pytest.mark.parametrize(("columns", "is_fetched"), [(515, True), (500, False)])
+def test_a_factor_with_long_rows_is_fetched_ahead_down_its_columns(columns, is_fetched, monkeypatch):
+    fetches, plan = [], nests.next_columns
+    monkeypatch.setattr(
+        nests, "next_columns", lambda *given: fetches.extend(found := [*plan(*given)]) or found
+    )
+    caches = (32 << 10, 64 << 10, 128 << 10)
+    Compiled(lambda x, y: x.T @ y, whole(40, columns), whole(40, 64), cache_bytes=caches).check()
+    assert bool(fetches) == is_fetched

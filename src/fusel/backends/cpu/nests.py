@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fusel.backends.cpu.blocks import Blocks, Trips
 from fusel.backends.cpu.machine import Cpu
-from fusel.backends.cpu.prefetching import Lines, next_panel, next_rows
+from fusel.backends.cpu.prefetching import Lines, next_columns, next_panel, next_rows
 from fusel.backends.cpu.scatters import plan_chunks
 from fusel.backends.cpu.schedule import Example, Schedule, choose_schedule, in_memory_order, plainest_schedule
 from fusel.backends.cpu.shared_nests import call_nest
@@ -121,7 +121,8 @@ class _Nest:
 
     def emit_reduction(self, is_negligible: bool) -> None:
         stage, schedule, blocks = self.stage, self.schedule, self.blocks
-        stage = replace(stage, stores=(*stage.stores, *next_rows(stage, schedule, self.cpu)))
+        fetches = (*next_rows(stage, schedule, self.cpu), *next_columns(stage, schedule, self.cpu))
+        stage = replace(stage, stores=(*stage.stores, *fetches))
         for sweep in blocks.loops(stage.reduced, blocks.whole, schedule.sweep):
             is_first = None
             if any(sweep[axis][1] < axis.extent for axis in stage.reduced):

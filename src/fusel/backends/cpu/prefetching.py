@@ -20,6 +20,7 @@ from fusel.native.value import Value
 _LEAST_BYTES = 1 << 20
 _FEWEST_LINES = 32
 _MOST_IN_A_STEP = 2
+_FOLLOWED_BYTES = 2048  # From this stride on, the hardware fetches nothing ahead.
 
 
 def plan_prefetches(
@@ -136,6 +137,21 @@ def next_rows(stage: ir.Stage, schedule: Schedule, cpu: Cpu) -> Iterator[ir.Pref
         axis = next((axis for axis in reversed(axes) if steps.get(axis, 1) < axis.extent), None)
         if is_read_once and axis and (stride := load.stride(axis)) and schedule.lanes > 1:
             yield ir.Prefetch(load.buffer, load.expr + stride * steps.get(axis, 1), dtype=load.dtype)
+
+
+def next_columns(stage: ir.Stage, schedule: Schedule, cpu: Cpu) -> Iterator[ir.Prefetch]:
+    """For a large factor whose blocks take part of a line from each of its rows, as in `x.T @ y`.
+
+    The hardware does not follow that. So each step fetches the line that the next block will begin.
+    """
+    for load in stage.reduction.terms if stage.reduction and stage.is_product and schedule.shared else ():
+        if not isinstance(load, ir.Load) or load.operands or load.buffer.byte_size <= cpu.trusted_bytes[2]:
+            continue
+        rows = [axis for axis in schedule.inner if load.stride(axis) == 1 and axis in schedule.block]
+        step = (load.stride(stage.reduced[-1]) or 0) * load.dtype.byte_size
+        if rows and schedule.vector not in load.variables and step >= _FOLLOWED_BYTES:
+            ahead = schedule.block[rows[0]] + CACHE_LINE // load.dtype.byte_size
+            yield ir.Prefetch(load.buffer, load.expr + ahead, dtype=load.dtype)
 
 
 def _shared_by_one_block(schedule: Schedule) -> bool:
