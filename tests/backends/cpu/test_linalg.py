@@ -260,6 +260,7 @@ def test_cholesky_clears_the_other_triangle_and_fails_as_nan(type, dtype, n, low
         ("f64", "f8", 11, 3, "true"),
         ("f32", "f4", 9, 1, "false"),
         ("f32", "f4", 49, 1, "false"),
+        ("f64", "f8", 53, 43, "false"),
         ("c64", "c8", 4, 3, "false"),
     ],
 )
@@ -272,6 +273,31 @@ def test_triangular_solve_takes_every_mode(type, dtype, order, systems, unit, le
         ROOT x = {type}[2,{m},{n}] triangular-solve(a, b), {modes}""")
     a, b = dominant(dtype, 2, order, order), normal(dtype, 2, m, n)
     assert_close(kernel(a, b), reference(a, b))
+
+
+@pytest.mark.parametrize(("dtype", "vector_bytes"), [("f4", 16), ("f8", 32), ("f4", 64)])
+def test_large_triangles_are_solved_in_strips_of_any_width(dtype, vector_bytes, check):
+    solve = partial(linalg.triangular_solve, unit_diagonal=True, left_side=vector_bytes == 32)
+    a = dominant(dtype, 2, 49, 49)
+    check(solve, a, normal(dtype, 2, 49, 49), target=target_with(vector_bytes))
+
+
+@pytest.mark.parametrize(("dtype", "n", "vector_bytes"), [("f4", 347, 16), ("f8", 64, 32), ("f8", 480, 64)])
+def test_a_large_cholesky_factor_is_found_in_bands(dtype, n, vector_bytes, check):
+    check(cholesky, dominant(dtype, n, n), target=target_with(vector_bytes))
+
+
+@pytest.mark.parametrize("uplo", "LU")
+def test_a_large_cholesky_call_keeps_the_other_triangle_and_reports_the_first_failure(uplo):
+    reference, kernel = one_operation(f"""
+        a = f32[3,101,101] parameter(0)
+        ROOT c = (f32[3,101,101], s32[3]) custom-call(a),
+            custom_call_target="lapack_spotrf_ffi", backend_config={{uplo = {ord(uplo)} : ui8}}""")
+    a = dominant("f4", 3, 101, 101)
+    a[1, 47, 47], a[1, 99, 99], a[2, 100, 100] = -1, -1, 0
+    factor, info = kernel(a)
+    assert info.tolist() == [0, 48, 101]
+    assert_close(factor[0], reference(a)[0][0])
 
 
 def test_every_routine_runs_in_a_compiled_program():
@@ -314,7 +340,7 @@ print(program(4 * numpy.eye(3, dtype="f4")).trace(), "scipy" in sys.modules)"""
 
 
 @pytest.mark.parametrize(
-    "function", [linalg.lu, partial(linalg.qr, pivoting=True), linalg.eigh, linalg.cholesky]
+    "function", [linalg.lu, partial(linalg.qr, pivoting=True), linalg.eigh, lambda a: cholesky(a + 0j)]
 )
 def test_a_lapack_with_64_bit_integers_gives_the_same(function, check, monkeypatch):
     """SciPy may be built so. NumPy's wheels are."""

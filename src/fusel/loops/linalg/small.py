@@ -21,6 +21,7 @@ from fusel.loops.linalg.rows import (
     note_failure,
     store_strided,
 )
+from fusel.loops.linalg.triangles import Triangle
 from fusel.loops.sizes import ceiling
 from fusel.native.target import Target
 from fusel.native.types import S32, S64
@@ -45,7 +46,7 @@ def small_kernel(call: LapackCall, target: Target) -> Kernel:
     lanes = target.vector_bytes // call.dtype.byte_size
     emit: Callable[[Frame, Index], None]
     if call.routine == "trsm":
-        order, systems = (m, n) if call.modes["side"] == "L" else (n, m)
+        order, systems = (triangle := Triangle(call)).order, triangle.systems
         # Loops take wider strips, so that each trip has enough to do.
         width = min(systems, lanes if order <= MOST_UNROLLED else 2 * lanes)
         items = call.count * ceiling(systems, width)
@@ -126,12 +127,10 @@ def _factor_cholesky(call: LapackCall, frame: Frame, member: Index) -> None:
 
 
 def _solve(call: LapackCall, width: int, frame: Frame, item: Index) -> None:
-    """Solves a strip of `width` systems, one in each lane. Every mode is forward substitution, reindexed."""
-    f, m, n, modes = frame.f, call.sizes["m"], call.sizes["n"], call.modes
-    is_left = modes["side"] == "L"
-    order, systems, between, within = (m, n, n, 1) if is_left else (n, m, 1, n)
-    is_transposed = (modes["trans_x"] == "N") != is_left
-    is_forward = (modes["uplo"] == "L") != is_transposed
+    """Solves a strip of `width` systems, one in each lane."""
+    f, triangle = frame.f, Triangle(call)
+    order, systems, place = triangle.order, triangle.systems, triangle.place
+    between, within = (systems, 1) if triangle.is_left else (1, order)
     strips = ceiling(systems, width)
     member: Index = item
     first: Index = 0
@@ -141,12 +140,8 @@ def _solve(call: LapackCall, width: int, frame: Frame, item: Index) -> None:
     (a, b), (x,) = member_buffers(call, frame, member)
     element = storage_type(call.dtype)
 
-    def place(i: Index) -> Index:
-        return i if is_forward else order - 1 - i
-
     def coefficient(i: Index, j: Index) -> Value:
-        row, column = (j, i) if is_transposed else (i, j)
-        return f.load(element, a, place(row) * order + place(column))
+        return f.load(element, a, triangle.offset(i, j))
 
     def solve_strip(lanes: int) -> None:
         rows = Rows(frame, element.vector(lanes), order)
@@ -154,7 +149,7 @@ def _solve(call: LapackCall, width: int, frame: Frame, item: Index) -> None:
             rows[i] = load_strided(f, rows.type, b, place(i) * between + first * within, within)
         for k in rows.span():
             # BLAS multiplies by a reciprocal, which overflows for a subnormal pivot.
-            solved = rows[k] if modes["diag"] == "U" else rows[k] / coefficient(k, k)
+            solved = rows[k] if triangle.has_unit_diagonal else rows[k] / coefficient(k, k)
             store_strided(f, solved, x, place(k) * between + first * within, within)
             for i in rows.span(k + 1):
                 rows[i] = f.multiply_add(-coefficient(i, k), solved, rows[i])

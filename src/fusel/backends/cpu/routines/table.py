@@ -3,7 +3,9 @@
 from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.backends.cpu.routines.fft import fft_kernel
 from fusel.backends.cpu.routines.linalg.calls import plan_call
+from fusel.backends.cpu.routines.linalg.cholesky import cholesky_kernel, factors_in_strips
 from fusel.backends.cpu.routines.linalg.fortran import fortran_kernel
+from fusel.backends.cpu.routines.linalg.substitution import solves_in_strips, substitution_kernel
 from fusel.backends.cpu.routines.prefix_scan import prefix_scan_kernel
 from fusel.backends.cpu.routines.seed import seed_kernel
 from fusel.backends.cpu.routines.sort import sort_kernel
@@ -39,4 +41,10 @@ def _linear_algebra_kernel(instruction: Instruction, target: Target) -> Kernel:
         return Kernel(())
     if runs_across_batch(call, target):
         return batched_kernel(call, target)
-    return small_kernel(call, target) if is_small(call) else fortran_kernel(call, plan_call(call))
+    if is_small(call):
+        return small_kernel(call, target)
+    if solves_in_strips(call, target):
+        return substitution_kernel(call, target)
+    if factors_in_strips(call):
+        return cholesky_kernel(call, target)
+    return fortran_kernel(call, plan_call(call))
