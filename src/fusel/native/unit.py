@@ -16,14 +16,15 @@ _SYMBOL = re.compile(r"@([\w.$]+)")
 
 
 class Unit:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, on_settled: Callable[[Builder], None] | None = None) -> None:
+        """`on_settled` is given each new function that is named by its content."""
         self.target = target
+        self._on_settled = on_settled
         self._functions: dict[str, tuple[Builder, bool]] = {}
         self._declarations: dict[str, str] = {}
         self._data: dict[bytes, str] = {}
         self._globals: dict[str, str] = {}
         self._shared: dict[Hashable, str] = {}
-        self.settled: list[Builder] = []  # The functions that are named by their content, in order.
         self.is_cold = False  # Whether every function is.
         self.attributes = ""  # LLVM's, for every function.
 
@@ -60,7 +61,8 @@ class Unit:
         )
         if function.name not in self._functions:
             self._functions[function.name] = function, is_exported
-            self.settled.append(function)
+            if self._on_settled:
+                self._on_settled(function)
         return function.name
 
     @property

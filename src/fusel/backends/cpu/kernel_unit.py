@@ -24,7 +24,7 @@ class KernelUnit:
     ) -> None:
         """`objects` is handed each function that is complete."""
         self.cpu = cpu
-        self.unit = Unit(cpu)
+        self.unit = Unit(cpu, objects.take if objects else None)
         self.kernels = kernels
         self.local_bytes = 0
         self.lapack_routines: list[str] = []
@@ -32,16 +32,8 @@ class KernelUnit:
         cycles = sum(phase.cycles * entry.calls for entry in kernels for phase in entry.kernel.phases)
         self.cold_instructions = max(cpu.cold_instructions, cycles * cpu.cold_share / 4)  # In one call.
         self.unit.is_cold = cycles < cpu.cold_instructions / 4 and all(each.repeats <= 1 for each in kernels)
-        self._objects = objects
-        self._handed = 0
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
-
-    def settle(self, function: Builder, *, is_exported: bool = False) -> str:
-        """The name of a draft that is complete."""
-        name = self.unit.settle(function, is_exported=is_exported)
-        self._hand_over()
-        return name
 
     def launch(self, thunk: KernelThunk, number: int) -> Launch:
         if (thunk.kernel, number) not in self._launches:
@@ -57,7 +49,7 @@ class KernelUnit:
             f.is_cold |= self._is_cold(f.executed * phase.tasks, phase, entry)
             if phase.needs_large_stack:
                 f = _on_large_stack(self.unit, self.unit.settle(f))
-            symbol = self.settle(f, is_exported=self._is_exported)
+            symbol = self.unit.settle(f, is_exported=self._is_exported)
             is_parallel = phase.tasks > 1 and phase.cycles >= self.cpu.parallel_cycles
             self._launches[thunk.kernel, number] = Launch(symbol, phase.tasks, is_parallel)
         return self._launches[thunk.kernel, number]
@@ -76,7 +68,6 @@ class KernelUnit:
         frame = Frame(f, context, operands, results, buffers[-1], task, local_space, self.lapack_routines)
         phase.emit(frame)
         self.local_bytes = max(self.local_bytes, frame.local_bytes)
-        self._hand_over()
 
     def _is_cold(self, instructions: float, phase: Phase, entry: CatalogEntry) -> bool:
         """Whether a kernel leaves its work to the functions that it calls, or has next to none."""
@@ -84,11 +75,6 @@ class KernelUnit:
             entry.repeats <= 1 and instructions * entry.calls * len(self.kernels) <= self.cold_instructions
         )
         return is_rare or instructions <= phase.cycles * self.cpu.cold_share
-
-    def _hand_over(self) -> None:
-        if self._objects:
-            self._objects.take(self.unit, self.unit.settled[self._handed :])
-            self._handed = len(self.unit.settled)
 
 
 def is_long(phase: Phase) -> bool:

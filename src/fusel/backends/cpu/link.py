@@ -237,7 +237,7 @@ class _Linker:
             inner._steps(steps, is_hot)
         f.ret(Status.OK)
         f.is_cold = not self.loop_depth and f.executed <= self.code.cold_instructions / 4
-        name = self.code.settle(f)
+        name = self.code.unit.settle(f)
         self._check(self.f.call(name, S32, self.context, self.table(shared, self.spaces), self.task_space))
 
     def _within(
@@ -355,7 +355,7 @@ class _Linker:
                 with inner._own_copies(fork.branches[case].thunks, fork.shared):
                     inner.emit(fork.branches[case])
         self._share(
-            self.code.settle(f),
+            self.code.unit.settle(f),
             self.table(fork.shared, self.spaces),
             len(fork.branches) * fork.trips,
             self.task_space,

@@ -4,8 +4,6 @@ A function of some size is an object of its own, which later programs can use ag
 since each has a fixed cost, and so do those that hardly ever run, on which LLVM spends less.
 """
 
-from collections.abc import Iterable
-
 from fusel.backends.protocol import ObjectStore
 from fusel.native.builder import Builder
 from fusel.native.emission import start_object
@@ -28,32 +26,32 @@ class Objects:
         self._found: list[bytes] = []
         self._jobs: list[tuple[Job[bytes], str | None]] = []  # With the text, of one that is to be kept.
 
-    def take(self, unit: Unit, functions: Iterable[Builder]) -> None:
-        """They are complete, and so is all that they refer to."""
-        for function in functions:
-            if function in self._taken:
-                continue
-            self._taken.add(function)
-            is_cold = function.is_cold
-            if is_cold or function.size < _SMALL:
-                self._waiting[is_cold].append(function)
-                if sum(each.size for each in self._waiting[is_cold]) >= _SHARED_OBJECT[is_cold]:
-                    self._start_waiting(unit, is_cold)
-            else:
-                self._start(unit, [function], is_cold)
+    def take(self, function: Builder) -> None:
+        """It is complete, and so is all that it refers to."""
+        self._taken.add(function)
+        is_cold = function.is_cold
+        if is_cold or function.size < _SMALL:
+            self._waiting[is_cold].append(function)
+            if sum(each.size for each in self._waiting[is_cold]) >= _SHARED_OBJECT[is_cold]:
+                self._start_waiting(is_cold)
+        else:
+            self._start([function], is_cold)
 
     def take_rest(self, unit: Unit) -> None:
-        self.take(unit, sorted(unit.functions, key=lambda function: -function.size))
+        for function in sorted(unit.functions, key=lambda function: -function.size):
+            if function not in self._taken:
+                self.take(function)
         for is_cold in (False, True):
-            self._start_waiting(unit, is_cold)
+            self._start_waiting(is_cold)
 
-    def _start_waiting(self, unit: Unit, is_cold: bool) -> None:
+    def _start_waiting(self, is_cold: bool) -> None:
         if functions := self._waiting[is_cold]:
-            self._start(unit, functions, is_cold)
+            self._start(functions, is_cold)
             functions.clear()
 
-    def _start(self, unit: Unit, functions: list[Builder], is_cold: bool) -> None:
+    def _start(self, functions: list[Builder], is_cold: bool) -> None:
         """Cold code is hardly quicker to look up than to compile."""
+        unit = functions[0].unit
         text = unit.text_of(functions)
         if not is_cold and (kept := self._store.fetch(text)) is not None:
             self._found.append(kept)
