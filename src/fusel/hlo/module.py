@@ -188,7 +188,7 @@ class Computation:
         """Make the root and every user of `old`, but for `new` itself, use `new`."""
         for user in list(old.users):
             if user is not new:
-                user.operands = tuple(new if operand is old else operand for operand in user.operands)
+                user.operands = tuple([new if operand is old else operand for operand in user.operands])
                 del old.users[user]
                 new.users[user] = None
         if self.root is old:
@@ -196,19 +196,12 @@ class Computation:
 
     def post_order(self) -> list[Instruction]:
         """Every instruction, dead ones too, each after its operands and control predecessors."""
-        done: dict[Instruction, None] = {}
-
-        def missing(x: Instruction) -> list[Instruction]:
-            return [each for each in x.operands + x.control_predecessors if each not in done]
-
-        for x in self.instructions:  # Most are in order already.
-            if x not in done:
-                for operand in x.operands + x.control_predecessors:
-                    if operand not in done:
-                        done.update(dict.fromkeys(post_order([x], missing)))
-                        break
-                done[x] = None
-        return list(done)
+        seen: set[Instruction] = set()
+        for x in self.instructions:
+            if not seen.issuperset(x.operands) or x.control_predecessors:
+                return post_order(self.instructions, _predecessors)
+            seen.add(x)
+        return list(self.instructions)
 
     def clone(self) -> Computation:
         """A copy of this graph that shares the computations it calls."""
@@ -221,11 +214,21 @@ class Computation:
         twin.root = twins[self.root]
         return twin
 
+    def sort(self) -> None:
+        """Store the instructions in `post_order`, which is then quick."""
+        order = dict.fromkeys(self.post_order())
+        self.instructions.clear()
+        self.instructions.update(order)
+
     def callees(self) -> Iterator[Computation]:
         return iter([callee for x in self.instructions if x.called for callee in x.called])
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
+
+
+def _predecessors(x: Instruction) -> tuple[Instruction, ...]:
+    return x.operands + x.control_predecessors if x.control_predecessors else x.operands
 
 
 class Donation(NamedTuple):

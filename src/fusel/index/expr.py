@@ -10,8 +10,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 
 _SERIALS = itertools.count()
+_KEY = attrgetter("key")
 Key = tuple[object, ...]
 
 
@@ -23,15 +25,35 @@ class Atom:
     high: int
     key: Key
     variables: frozenset[Variable]
+    complexity: int  # How many divisions and clamps it takes to compute.
 
     def substitute(self, binding: Binding) -> Expr:
         raise NotImplementedError
+
+
+class _Compound(Atom):
+    """Equal by value, where a variable is only itself."""
+
+    __slots__ = ("_hash", "complexity", "operand")
+
+    def __init__(self, kind: int, operand: Expr, *numbers: int) -> None:
+        self.operand, self.variables, self.complexity = operand, operand.variables, 1 + operand.complexity
+        terms = [(atom.key, factor) for atom, factor in operand.terms]
+        self.key = (kind, (operand.constant, *terms), *numbers)
+        self._hash = hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Compound) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Variable(Atom):
     """An unknown in `range(extent)`."""
 
     __slots__ = ("expr", "extent", "serial")
+    complexity = 0
 
     def __init__(self, extent: int) -> None:
         self.extent = extent
@@ -48,16 +70,14 @@ class Variable(Atom):
         return f"v{self.serial}"
 
 
-class Quotient(Atom):
+class Quotient(_Compound):
     """Of a numerator that is never negative, like `Remainder`."""
 
-    __slots__ = ("divisor", "operand")
+    __slots__ = ("divisor",)
 
     def __init__(self, operand: Expr, divisor: int) -> None:
-        self.operand, self.divisor = operand, divisor
-        self.low, self.high = operand.low // divisor, operand.high // divisor
-        self.key = (1, operand.key, divisor)
-        self.variables = operand.variables
+        super().__init__(1, operand, divisor)
+        self.divisor, self.low, self.high = divisor, operand.low // divisor, operand.high // divisor
 
     def substitute(self, binding: Binding) -> Expr:
         return self.operand.substitute(binding) // self.divisor
@@ -66,14 +86,12 @@ class Quotient(Atom):
         return f"({self.operand}) // {self.divisor}"
 
 
-class Remainder(Atom):
-    __slots__ = ("divisor", "operand")
+class Remainder(_Compound):
+    __slots__ = ("divisor",)
 
     def __init__(self, operand: Expr, divisor: int) -> None:
-        self.operand, self.divisor = operand, divisor
-        self.low, self.high = 0, divisor - 1
-        self.key = (2, operand.key, divisor)
-        self.variables = operand.variables
+        super().__init__(2, operand, divisor)
+        self.divisor, self.low, self.high = divisor, 0, divisor - 1
 
     def substitute(self, binding: Binding) -> Expr:
         return self.operand.substitute(binding) % self.divisor
@@ -82,13 +100,12 @@ class Remainder(Atom):
         return f"({self.operand}) % {self.divisor}"
 
 
-class Clamp(Atom):
-    __slots__ = ("operand",)
+class Clamp(_Compound):
+    __slots__ = ()
 
     def __init__(self, operand: Expr, low: int, high: int) -> None:
-        self.operand, self.low, self.high = operand, low, high
-        self.key = (3, operand.key, low, high)
-        self.variables = operand.variables
+        super().__init__(3, operand, low, high)
+        self.low, self.high = low, high
 
     def substitute(self, binding: Binding) -> Expr:
         return self.operand.substitute(binding).clamp(self.low, self.high)
@@ -104,28 +121,24 @@ _NO_VARIABLES: frozenset[Variable] = frozenset()
 class Expr:
     """Immutable. Two expressions are equal if they have the same normal form."""
 
-    __slots__ = ("_hash", "constant", "high", "key", "low", "terms", "variables")
+    __slots__ = ("complexity", "constant", "high", "low", "terms", "variables")
 
     def __init__(self, terms: tuple[Term, ...], constant: int) -> None:
         self.terms = terms
         self.constant = low = high = constant
-        variables = _NO_VARIABLES
-        key: list[object] = [constant]
+        variables, complexity = _NO_VARIABLES, 0
         for atom, factor in terms:
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
             variables = variables | atom.variables if variables else atom.variables
-            key.append((atom.key, factor))
-        self.low, self.high, self.variables, self.key = low, high, variables, tuple(key)
-        self._hash = 0
+            complexity += atom.complexity
+        self.low, self.high, self.variables, self.complexity = low, high, variables, complexity
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
+        return isinstance(other, Expr) and self.constant == other.constant and self.terms == other.terms
 
     def __hash__(self) -> int:
-        if not self._hash:
-            self._hash = hash(self.key)
-        return self._hash
+        return hash(self.terms) + self.constant
 
     def __add__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
@@ -136,13 +149,9 @@ class Expr:
 
     def _shifted(self, offset: int) -> Expr:
         shifted = Expr.__new__(Expr)
-        shifted.terms, shifted.variables, shifted._hash = self.terms, self.variables, 0
-        shifted.constant, shifted.low, shifted.high = (
-            self.constant + offset,
-            self.low + offset,
-            self.high + offset,
-        )
-        shifted.key = (shifted.constant, *self.key[1:])
+        shifted.terms, shifted.variables, shifted.complexity = self.terms, self.variables, self.complexity
+        shifted.constant = self.constant + offset
+        shifted.low, shifted.high = self.low + offset, self.high + offset
         return shifted
 
     def __sub__(self, other: Expr | int) -> Expr:
@@ -201,16 +210,7 @@ class Expr:
         if len(self.terms) == 1:
             ((atom, factor),) = self.terms
             return atom.substitute(binding) * factor + self.constant
-        return weighted_sum(
-            [(atom.substitute(binding), factor) for atom, factor in self.terms], self.constant
-        )
-
-    @property
-    def complexity(self) -> int:
-        """How many divisions and clamps it takes to compute."""
-        return sum(
-            1 + a.operand.complexity for a, _ in self.terms if isinstance(a, Quotient | Remainder | Clamp)
-        )
+        return weighted_sum([(atom.substitute(binding), n) for atom, n in self.terms], self.constant)
 
     def stride(self, variable: Variable) -> int | None:
         """How much this grows with each step of `variable`, or None if that is not always the same."""
@@ -260,13 +260,12 @@ def constant(value: int) -> Expr:
 
 
 def weighted_sum(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
-    merged: dict[Key, Term] = {}
+    merged: dict[Atom, int] = {}
     for expr, weight in parts:
         offset += expr.constant * weight
         for atom, factor in expr.terms:
-            earlier = merged.get(atom.key)
-            merged[atom.key] = (atom, factor * weight + earlier[1] if earlier else factor * weight)
-    return Expr(tuple([term for key in sorted(merged) if (term := merged[key])[1]]), offset)
+            merged[atom] = merged.get(atom, 0) + factor * weight
+    return Expr(tuple([(atom, n) for atom in sorted(merged, key=_KEY) if (n := merged[atom])]), offset)
 
 
 def _alone(atom: Atom) -> Expr:
@@ -289,7 +288,7 @@ def delinearize(position: Expr, dims: Sequence[int]) -> Index:
 
 def recombine(expr: Expr) -> Expr:
     """Put `x // n * n + x % n` back together as `x`."""
-    for atom, factor in expr.terms:
+    for atom, factor in expr.terms if expr.complexity > 1 else ():
         if isinstance(atom, Remainder):
             parts = (atom.operand, factor), (atom.operand // atom.divisor, -factor * atom.divisor)
             joined = weighted_sum(((expr, 1), (_alone(atom), -factor), *parts))

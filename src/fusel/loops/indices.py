@@ -58,7 +58,7 @@ class Indices:
     def address(self, pointer: Value, expr: Expr, element: Type) -> Value:
         """Built from the outermost term inwards, so that each step is hoisted as far as it can go."""
         offset = expr.constant if abs(expr.constant) < _HALF_DIGIT else self._digits(expr.constant)[0]
-        start = self._starts.get(key := (pointer, element, expr.constant - offset, expr.key[1:]))
+        start = self._starts.get(key := (pointer, element, expr.constant - offset, expr.terms))
         if start is None or not start.region.is_open:
             start, terms = pointer, self._terms(expr, S64)
             if offset != expr.constant:

@@ -7,7 +7,7 @@ share.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusel.hlo import ops
 from fusel.hlo.attributes import Fusion
@@ -20,8 +20,7 @@ from fusel.native.value import Value
 ArrayKey = tuple[Instruction, int]
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """A stage of a group. Equal keys in `operands` and `results` name the same array."""
 
     lowered: Lowered

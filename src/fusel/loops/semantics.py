@@ -128,8 +128,8 @@ def _moved(source: Callable[[Instruction, Index], Index]) -> "Rule":
     return element
 
 
-def _broadcast(instruction: Instruction[at.Dimensions], index: Index) -> Index:
-    return tuple(index[axis] for axis in instruction.attrs.dimensions)
+def broadcast_index(instruction: Instruction[at.Dimensions], index: Index) -> Index:
+    return tuple([index[axis] for axis in instruction.attrs.dimensions])
 
 
 def _reshape(instruction: Instruction, index: Index) -> Index:
@@ -270,7 +270,7 @@ def _short_reduction(_: Semantics, instruction: Instruction, index: Index) -> As
 
 Rule = Callable[[Semantics, Instruction, Index], Asking[ir.Node]]
 _ELEMENTS: dict[OpDef, Rule] = {
-    ops.BROADCAST: _moved(_broadcast),
+    ops.BROADCAST: _moved(broadcast_index),
     ops.COPY: _moved(lambda _, index: index),
     ops.RESHAPE: _moved(_reshape),
     ops.REVERSE: _moved(_reverse),

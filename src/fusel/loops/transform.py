@@ -103,6 +103,8 @@ def split_axes(stage: ir.Stage) -> ir.Stage:
 
 def _divisions(stage: ir.Stage) -> Iterator[tuple[Variable, int]]:
     for node in stage.nodes:
+        if not node.expr.complexity:
+            continue
         in_panels = [axis for axis in stage.axes if stage.is_product and panel_of(node.expr, axis)]
         for atom, _ in node.expr.terms:
             if isinstance(atom, Quotient | Remainder) and atom.operand.constant == 0:
@@ -199,6 +201,8 @@ def panel_of(address: Expr, axis: Variable) -> Panel | None:
 
     Such an axis stays one loop, as other stages have it. The divisions fold away in blocks of that width.
     """
+    if address.complexity < 2:
+        return None
     match [(atom, factor) for atom, factor in address.terms if axis in atom.variables]:
         case [(Quotient() as panel, _), (Remainder() as column, stride)] if 0 < stride <= _WORD_ELEMENTS:
             is_plain = panel.operand == column.operand == axis.expr and panel.divisor == column.divisor
@@ -235,4 +239,16 @@ def digit_stride(accesses: Sequence[ir.Access], axis: Variable) -> int | None:
     stride = accesses[0].expr.stride(axis) if accesses else None
     if stride is None or stride <= 0:
         return None
-    return stride if all(access.expr // stride % axis.extent == axis.expr for access in accesses) else None
+    return stride if all(_is_digit(access.expr, axis, stride) for access in accesses) else None
+
+
+def _is_digit(address: Expr, axis: Variable, stride: int) -> bool:
+    span = stride * axis.extent
+    if (
+        not address.complexity and address.stride(axis) == stride
+    ):  # Mostly the other terms lie to either side.
+        lower = [(atom, factor) for atom, factor in address.terms if factor % span and atom is not axis]
+        rest = Expr(tuple(lower), address.constant % span)
+        if rest.low >= 0 and rest.high < stride:
+            return True
+    return address // stride % axis.extent == axis.expr

@@ -103,12 +103,14 @@ def sweep(computation: Computation, rules: RuleSet, merge: Merger | None = None)
         replace(computation, instruction, replacement, built)
         pending += built
         changed = True
+    if changed:
+        computation.sort()
     return changed
 
 
 def newest(computation: Computation, count: int) -> list[Instruction]:
     """The instructions that were added last, latest first."""
-    return list(islice(reversed(computation.instructions), count))
+    return list(islice(reversed(computation.instructions), count)) if count else []
 
 
 def replace(

@@ -6,7 +6,8 @@ little until they are the limit.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.hlo.dtype import DType
@@ -43,6 +44,7 @@ class StageCosts:
         self.stage = stage
         self.packed = packed
         self.point_count = stage.point_count
+        self.result_count = math.prod([axis.extent for axis in stage.axes])
         reduction = stage.reduction
         body = stage.nodes
         if reduction:
@@ -67,6 +69,8 @@ class StageCosts:
         """The size that most of the work along an axis is done in."""
         if self.stage.reduction and self.stage.is_product:
             return self.stage.reduction.initial[0].dtype.byte_size
+        if len(sizes := {byte_size for _, byte_size in self._work_by_size}) == 1:
+            return sizes.pop()
         shares: dict[int, float] = defaultdict(float)
         for (axes, byte_size), work in self._work_by_size.items():
             shares[byte_size] += work * (axis in axes)
@@ -74,37 +78,22 @@ class StageCosts:
 
     def reuse(self, node: ir.Node) -> int:
         """How many results need each value of `node`."""
-        return math.prod(axis.extent for axis in self.stage.axes if axis not in node.variables)
+        return math.prod([axis.extent for axis in self.stage.axes if axis not in node.variables])
 
 
-@dataclass(slots=True)
-class Counts:
+class Counts(NamedTuple):
     """Instructions, by whether a block repeats them for each of its vectors and each of its rows."""
 
-    each: float = 0
-    per_vector: float = 0
-    per_row: float = 0
-    once: float = 0
-
-    def add(self, count: float, varies_by_vector: bool, varies_by_row: bool) -> None:
-        if varies_by_vector and varies_by_row:
-            self.each += count
-        elif varies_by_vector:
-            self.per_vector += count
-        elif varies_by_row:
-            self.per_row += count
-        else:
-            self.once += count
-
-    def of_block(self, vectors: int, rows: int) -> float:
-        return (self.each * rows + self.per_vector) * vectors + self.per_row * rows + self.once
+    once: float
+    per_row: float
+    per_vector: float
+    each: float
 
 
-@dataclass
-class RowWork:
+class RowWork(NamedTuple):
     arithmetic: Counts
     accesses: Counts
-    is_square: bool = False  # Whether a block of as many rows as lanes is loaded by transposing.
+    is_square: bool  # Whether a block of as many rows as lanes is loaded by transposing.
 
     @property
     def shared_fraction(self) -> float:
@@ -127,8 +116,8 @@ class VectorCosts:
             a: stride_between_edges(a, vector) for a in costs.accesses if vector in a.variables and vector
         }
         self.is_contiguous = all(stride == 1 for stride in self.strides.values())
-        panels = (panel_of(access.expr, vector) for access in self.strides if vector)
-        self.panel_width = math.gcd(*(panel.width for panel in panels if panel))  # 0 if nothing has panels.
+        panels = [panel_of(access.expr, vector) for access in self.strides if vector]
+        self.panel_width = math.gcd(*[panel.width for panel in panels if panel])  # 0 if nothing has panels.
         self._is_along_results = vector in stage.axes
         self.finishing = 0.0  # Of storing one accumulator.
         if stage.reduction and vector in stage.axes and vector:
@@ -138,8 +127,7 @@ class VectorCosts:
             )
         elif stage.reduction:
             self.finishing = 1 + 2 * math.log2(self.lanes)
-        results = math.prod(axis.extent for axis in stage.axes)
-        self.fixed = self.finishing * results / (self.lanes if vector in stage.axes else 1)
+        self.fixed = self.finishing * costs.result_count / (self.lanes if vector in stage.axes else 1)
         self.packing = self._packing_size = 0.0
         if packed := costs.packed:
             each = self._packing_cost(packed)
@@ -210,39 +198,39 @@ class VectorCosts:
         is_aliased = stride and stride * store.dtype.byte_size % _ALIASED_BYTES == 0 and self.lanes >= 8
         return _EVICTION * self.lanes if is_aliased else 0
 
-    def row_work(self, across: Variable | None) -> RowWork:
-        work = RowWork(Counts(), Counts())
-        for axes, cost in self.costs.work.items():
-            work.arithmetic.add(cost, self.vector in axes, across in axes)
+    @cached_property
+    def _work(self) -> list[tuple[frozenset[Variable], bool, float, float]]:
+        """The arithmetic and the accesses, by the axes that they vary along and whether the vector is one."""
+        work = {axes: [cost, 0.0] for axes, cost in self.costs.work.items()}
         if packed := self.costs.packed:  # A panel is in the second level of cache.
-            work.accesses.add(2, True, across in packed.variables)
-        may_transpose = across and not self.stage.reduction and across.extent >= self.lanes > 2
+            work.setdefault(packed.variables, [0, 0])[1] += 2
         for access in self.costs.accesses:
-            stride, varies_by_row = self.strides.get(access, 0), across in access.variables
+            stride, counts = self.strides.get(access, 0), work[access.variables]
             is_far = stride and access.buffer.byte_size > self.cpu.cache_bytes[1] // 2
-            work.accesses.add(2 if is_far else 1, access in self.strides, varies_by_row)
-            if stride in (0, 1):
-                continue
-            if (
-                may_transpose
-                and across
-                and stride
-                and isinstance(access, ir.Load)
-                and access.stride(across) == 1
-            ):
-                work.is_square = True
-                work.arithmetic.each += math.log2(self.lanes)
-            else:
-                work.arithmetic.add(self._gathering_cost(access, stride), True, varies_by_row)
-        return work
+            counts[0] += self._gathering_cost(access, stride)
+            counts[1] += 2 if is_far else 1
+        return [(axes, self.vector in axes, arithmetic, moves) for axes, (arithmetic, moves) in work.items()]
+
+    def row_work(self, across: Variable | None) -> RowWork:
+        arithmetic, accesses, is_square = [0.0] * 4, [0.0] * 4, False
+        for axes, varies_by_vector, computing, moving in self._work:
+            kind = 2 * varies_by_vector + (across in axes)
+            arithmetic[kind] += computing
+            accesses[kind] += moving
+        if across and not self.stage.reduction and across.extent >= self.lanes > 2:
+            for access, stride in self.strides.items():
+                if stride and stride != 1 and isinstance(access, ir.Load) and access.stride(across) == 1:
+                    is_square = True
+                    arithmetic[-1] += math.log2(self.lanes) - self._gathering_cost(access, stride)
+        return RowWork(Counts(*arithmetic), Counts(*accesses), is_square)
 
     def estimate(self, work: RowWork, height: int, vectors: int, rows: int) -> tuple[float, float]:
         """The cost and the code size with blocks of `vectors` by `rows`, over an axis of `height` rows."""
-        cpu, arithmetic, accesses = self.cpu, work.arithmetic, work.accesses
+        cpu, (once, per_row, per_vector, each), accesses = self.cpu, work.arithmetic, work.accesses
         is_reduction = self.stage.reduction is not None
         least = cpu.latency_instructions + _SLACK if is_reduction else 2
-        chain = arithmetic.each + arithmetic.per_vector * (rows == 1 and not is_reduction)
-        stall = 0.5 * min(1, (chain - 4) / _LONG_CHAIN) if chain > 4 else 0
+        chain = each + per_vector if rows == 1 and not is_reduction else each
+        stall = 1 + 0.5 * min(1, (chain - 4) / _LONG_CHAIN) if chain > 4 else 1
         cost, size = 0.0, self._packing_size
         blocks, left_over = divmod(self.length, vectors * self.lanes)
         widths = [(blocks, vectors)] if blocks else []
@@ -250,15 +238,14 @@ class VectorCosts:
             widths.append((1, -(-left_over // self.lanes)))
         for tall_count, tall in ((height // rows, rows), (1, height % rows)):
             for wide_count, wide in widths if tall_count and tall else ():
-                computing, moving = arithmetic.of_block(wide, tall), accesses.of_block(wide, tall)
+                computing = (each * tall + per_vector) * wide + per_row * tall + once
+                moving = (accesses.each * tall + accesses.per_vector) * wide
+                moving = moving + accesses.per_row * tall + accesses.once
                 accumulators = tall * wide if self._is_along_results else tall
                 size += computing + moving + self.finishing * accumulators + _LOOP_SIZE
                 busiest = max(
-                    computing * (1 + stall) if wide % 2 else computing, moving * cpu.port_instructions, least
+                    computing * stall if wide % 2 else computing, moving * cpu.port_instructions, least
                 )
-                cost += (
-                    wide_count
-                    * tall_count
-                    * (busiest + moving * cpu.access_instructions + cpu.loop_instructions)
-                )
+                block = busiest + moving * cpu.access_instructions + cpu.loop_instructions
+                cost += wide_count * tall_count * block
         return cost * (self.costs.point_count // (self.length * height)) + self.fixed, size

@@ -37,7 +37,7 @@ class TiledStages(FusedStages):
         self._cpu = cpu
         if len(self._members) == 1:  # Alone, a stage may be tiled along any of its axes.
             (member,) = self._members
-            self._members = [replace(member, axes=tuple(profile_stage(member.lowered, cpu).axes))]
+            self._members = [member._replace(axes=tuple(profile_stage(member.lowered, cpu).axes))]
         self._tiling = final_tiling(self._members, self._private, cpu)
         self._cut = [n for n, size in enumerate(self._tiling.sizes) if size < self._tiling.extents[n]]
 

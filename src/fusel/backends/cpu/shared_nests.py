@@ -119,7 +119,7 @@ class _Form:
         expr, own, buffer = access.expr, self._own, access.buffer
         outside = tuple([term for term in expr.terms if term[0].variables.isdisjoint(own)])
         rows = access.length if isinstance(access, ir.RowStore) else 1
-        identity = buffer, access.dtype, rows, *[(atom.key, factor) for atom, factor in outside]
+        identity = buffer, access.dtype, rows, outside
         if identity not in self._arrays:
             self._arrays[identity] = _Array(len(self._arrays), access, Expr(outside, expr.constant))
         array = self._array_of[access] = self._arrays[identity]

@@ -9,7 +9,11 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import compress
+from operator import attrgetter, mul
+from typing import NamedTuple
 
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.schedule import choose_schedule
@@ -27,14 +31,14 @@ _LOCAL_SHARE = 0.03  # What a tile has to save for each `private_bytes` that it 
 _ENOUGH_TASKS = 64  # A kernel with fewer is cut further, for machines with many cores,
 _MOST_SPENT = 0.04  # if that adds no more than this share to its cycles,
 _IDLE_WEIGHT = 2  # and each percent added takes half a percent of the whole off a tile.
+_TIME = attrgetter("time")
 
 
 def traffic_cycles(byte_count: float, footprint: float, cpu: Cpu) -> float:
     return byte_count * cpu.byte_cycles[bisect_left(cpu.trusted_bytes, footprint)]
 
 
-@dataclass(frozen=True)
-class AxisProfile:
+class AxisProfile(NamedTuple):
     extent: int
     step: int  # Of the register block that the stage would like.
     unit: int  # Of any register block: the lanes along a vector axis, and 1 along the others.
@@ -130,8 +134,7 @@ def _cut_cycles(access: ir.Access, axes: Sequence[Variable], byte_count: int, cp
     return runs * (cpu.run_cycles if byte_count > cpu.trusted_bytes[1] else 4)
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     extents: tuple[int, ...]
     sizes: tuple[int, ...]
     cycles: float  # Of all tiles together.
@@ -155,13 +158,12 @@ def final_tiling(members: Sequence[Member], private: set[Hashable], cpu: Cpu) ->
 
 
 def _group(members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> "_Group":
-    numbers: dict[Hashable, int] = {}
-
-    def renamed(keys: Sequence[Hashable]) -> tuple[int, ...]:
-        return tuple([numbers.setdefault(key, len(numbers)) for key in keys])
-
-    plain = tuple(Member(m.lowered, renamed(m.operands), renamed(m.results), m.axes) for m in members)
-    question, notes = (plain, frozenset(numbers[key] for key in private), cpu), members[0].lowered.notes
+    arrays = dict.fromkeys([key for member in members for key in member.operands + member.results])
+    number = dict(zip(arrays, range(len(arrays)), strict=True)).__getitem__
+    plain = [
+        Member(m.lowered, (*map(number, m.operands),), (*map(number, m.results),), m.axes) for m in members
+    ]
+    question, notes = (tuple(plain), frozenset(map(number, private)), cpu), members[0].lowered.notes
     group: _Group | None = notes.get(question)  # The layers of a model ask the same again and again.
     return group or notes.setdefault(question, _Group(*question))
 
@@ -175,11 +177,14 @@ class _Group:
         outside: dict[Hashable, int] = {}
         kept: dict[Hashable, int] = {}
         seen: set[Hashable] = set()
+        self.cuts = cuts = [0.0] * len(members[0].axes)
         for member, profile in stages:
             for key, buffer in member.arrays():
                 byte_count = profile.touched_bytes.get(buffer, 0)
-                if key not in private:
+                if key not in private:  # A private array is one run of memory in any tile.
                     outside[key] = max(outside.get(key, 0), byte_count)
+                    for n, axis in enumerate(member.axes):
+                        cuts[n] += profile.cut_cycles.get((buffer, axis), 0)
                 elif key not in seen:
                     self.local_bytes += byte_count
                 if key in private or key in seen:
@@ -187,56 +192,61 @@ class _Group:
                     is_divided = all((buffer, axis) in profile.digits for axis in member.axes)
                     kept[key] = byte_count if is_divided else 0
                 seen.add(key)
-        self.fixed = sum(profile.cycles for _, profile in stages)
-        self.fixed += sum(traffic_cycles(n, n, cpu) for n in outside.values())
-        self.axes = [
-            _shared_axis([(profile.cycles, profile.axes[member.axes[n]]) for member, profile in stages])
-            for n in range(len(members[0].axes))
-        ]
-        self.cuts = [  # A private array is one run of memory in any tile.
-            sum(
-                profile.cut_cycles.get((buffer, member.axes[n]), 0)
-                for member, profile in stages
-                for key, buffer in member.arrays()
-                if key not in private
-            )
-            for n in range(len(self.axes))
-        ]
+        cycles = [profile.cycles for _, profile in stages]
+        self.fixed = sum(cycles) + sum([traffic_cycles(n, n, cpu) for n in outside.values()])
+        # Stages that take little of the time have no say in the steps.
+        have_say = [each >= sum(cycles) / (4 * len(cycles)) for each in cycles]
+        views = [[profile.axes[axis] for axis in member.axes] for member, profile in stages]
+        self.axes = [_shared_axis(each, have_say) for each in zip(*views, strict=True)]
         self.extents, self.footprint = tuple(axis.extent for axis in self.axes), sum(kept.values())
+        self.volume = math.prod(self.extents)
         self.best = self._search()
 
     def _estimate(self, sizes: tuple[int, ...], correction: float = 0, slowest: int = 0) -> Tiling:
-        cpu, extents = self.cpu, self.extents
-        parts = list(map(ceiling, extents, sizes))
-        tasks, share = math.prod(parts), math.prod(sizes) / math.prod(extents)
+        cpu, tasks, volume, versions, cutting = self.cpu, 1, 1, 1, 0.0
+        for extent, size, cut in zip(self.extents, sizes, self.cuts, strict=True):
+            count, left_over = divmod(extent, size)
+            if left_over:
+                count, versions = count + 1, versions * 2
+            tasks, volume, cutting = tasks * count, volume * size, cutting + cut * (count - 1)
+        share = volume / self.volume
         cycles = self.fixed + correction + traffic_cycles(self.revisited, self.footprint * share, cpu)
-        cycles += (tasks - 1) * cpu.task_cycles * len(self.stages)
-        cycles += sum(cut * (count - 1) for cut, count in zip(self.cuts, parts, strict=True))
-        cycles *= 1 + _LOCAL_SHARE * max(0, self.local_bytes * share / cpu.private_bytes - 1)
-        versions = math.prod(1 + (extent % size > 0) for extent, size in zip(extents, sizes, strict=True))
+        cycles = cycles + (tasks - 1) * cpu.task_cycles * len(self.stages) + cutting
+        if self.local_bytes * share > cpu.private_bytes:
+            cycles *= 1 + _LOCAL_SHARE * (self.local_bytes * share / cpu.private_bytes - 1)
         time = cycles * (1 + _VERSION_SHARE * (versions - 1))
         if tasks > 1 and self.fixed >= cpu.parallel_cycles:
             time = time * (0.5 + share / 2) + cpu.launch_cycles
-        return Tiling(extents, sizes, cycles, time, tasks, slowest)
+        return Tiling(self.extents, sizes, cycles, time, tasks, slowest)
 
     def _halved(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
         # Rather than too much memory, a tile has less than a whole register block.
-        is_large = self.local_bytes * math.prod(sizes) > self.cpu.private_bytes * math.prod(self.extents)
-        finer = [replace(axis, step=axis.unit) for axis in self.axes] if is_large else self.axes
-        return [
-            _halve(sizes, n, axis if sizes[n] > axis.step else finer[n])
-            for n, axis in enumerate(self.axes)
-            if sizes[n] > finer[n].step
-        ]
+        is_large = self.local_bytes * math.prod(sizes) > self.cpu.private_bytes * self.volume
+        halved = []
+        for n, (size, (extent, step, unit)) in enumerate(zip(sizes, self.axes, strict=True)):
+            if size > (unit if is_large else step):
+                half = _half(size, extent, step if size > step else unit, unit)
+                halved.append((*sizes[:n], half, *sizes[n + 1 :]))
+        return halved
 
     def _search(self) -> Tiling:
         best = current = self._estimate(self.extents)
         while self.fixed >= self.cpu.parallel_cycles and current.time < 2 * best.time:
             if not (halved := self._halved(current.sizes)):
                 break
-            current = min(map(self._estimate, halved), key=lambda tiling: tiling.time)
+            current = min(map(self._estimate, halved), key=_TIME)
             best = current if current.time < best.time else best
+            if self._least_time(current) >= best.time:
+                break
         return best
+
+    def _least_time(self, tiling: Tiling) -> float:
+        """Of any that is finer, and finds all that it revisits in the nearest cache."""
+        cpu, counts = self.cpu, map(ceiling, self.extents, tiling.sizes)
+        cycles = self.fixed + traffic_cycles(self.revisited, 0, cpu) + sum(map(mul, self.cuts, counts))
+        return (
+            cycles - sum(self.cuts) + tiling.tasks * cpu.task_cycles * len(self.stages)
+        ) / 2 + cpu.launch_cycles
 
     def finest(self) -> Tiling:
         """It needs no more code than the best, and has no task that is hardly longer than its launch."""
@@ -313,20 +323,19 @@ class _Group:
         return estimate
 
 
-def _shared_axis(views: Sequence[tuple[float, AxisProfile]]) -> AxisProfile:
-    """One axis as all stages see it; those that take little of the time have no say in the step."""
-    total = sum(cycles for cycles, _ in views)
-    steps = [axis.step for cycles, axis in views if cycles >= total / (4 * len(views))]
+def _shared_axis(views: Sequence[AxisProfile], have_say: Sequence[bool]) -> AxisProfile:
+    """One axis as all stages see it."""
+    steps = [axis.step for axis in compress(views, have_say)]
     step = math.lcm(*steps) if math.lcm(*steps) <= 4 * max(steps) else max(steps)
-    unit = max(axis.unit for cycles, axis in views if axis.step in steps)
-    return AxisProfile(views[0][1].extent, step, unit)
+    return AxisProfile(views[0].extent, step, max([axis.unit for axis in views if axis.step in steps]))
 
 
-def _halve(sizes: tuple[int, ...], number: int, axis: AxisProfile) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def _half(size: int, extent: int, step: int, unit: int) -> int:
     """Tiles of one size need their code only once, which is worth an uneven register block in each."""
-    half = -(-sizes[number] // (2 * axis.step)) * axis.step
-    size = even_size(axis.extent, half, axis.step)
-    if axis.extent % size:
-        divisor = even_size(axis.extent, min(half * 9 // 8, sizes[number] - 1), axis.unit)
-        size = divisor if axis.extent % divisor == 0 and 2 * axis.step <= divisor < sizes[number] else size
-    return (*sizes[:number], size, *sizes[number + 1 :])
+    most = ceiling(size, 2 * step) * step
+    half = even_size(extent, most, step)
+    if extent % half:
+        divisor = even_size(extent, min(most * 9 // 8, size - 1), unit)
+        return divisor if extent % divisor == 0 and 2 * step <= divisor < size else half
+    return half

@@ -51,29 +51,22 @@ class Outliner:
         numbers = {member: number for number, member in enumerate([*unread, *members])}
         members = [*map(_zeros_like, unread), *members]
         operands: list[Instruction] = []
-        parameters: dict[Instruction, int] = {}
-
-        def source(operand: Instruction, is_overwritten: bool) -> int:
-            """A member's number, or a parameter's complement. What is overwritten gets its own parameter."""
-            if not is_overwritten and operand in numbers:
-                return numbers[operand]
-            if is_overwritten or operand not in parameters:
-                operands.append(operand)
-                if is_overwritten:
-                    return -len(operands)
-                parameters[operand] = -len(operands)
-            return parameters[operand]
-
-        sources = [
-            tuple(
-                [source(operand, n < overwritten_count(member)) for n, operand in enumerate(member.operands)]
-            )
-            for member in members
-        ]
-        outputs = tuple(numbers[result] for result in results)
-        shapes = tuple(operand.shape for operand in operands)
-        layouts = tuple(x.shape.leaves[0].layout for x in (*operands, *results))
-        key = (outputs, shapes, layouts, *sources, *((m.op, m.shape, m.attrs, m.called) for m in members))
+        sources = []  # A member's number, or a parameter's complement.
+        for member in members:
+            count = overwritten_count(member)
+            operands += member.operands[:count]  # What is overwritten gets a parameter of its own.
+            own = [*range(~(len(operands) - count), ~len(operands), -1)] if count else []
+            for operand in member.operands[count:]:
+                if operand not in numbers:
+                    numbers[operand] = ~len(operands)
+                    operands.append(operand)
+                own.append(numbers[operand])
+            sources.append(tuple(own))
+        outputs = tuple([numbers[result] for result in results])
+        # Plain tuples are hashed and compared without a call of Python's.
+        outside = [(s.dtype, s.dims, s.layout) for x in (*operands, *results) for s in x.shape.leaves]
+        inside = [(m.op, m.attrs, m.called, (t := m.shape.leaves[0]).dtype, t.dims) for m in members]
+        key = (outputs, len(operands), *outside, *sources, *inside)
         computation = self._known.get(key)
         if computation is None:
             computation = self._known[key] = _build(members, sources, operands, outputs)
@@ -143,3 +136,4 @@ def install(
     for instruction in absorbed:
         if not instruction.users and instruction is not computation.root:
             computation.remove(instruction)
+    computation.sort()

@@ -6,13 +6,14 @@ Equal instructions get the same loops, and so ask the same questions, which are 
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from fusel.hlo import ops
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import Instruction
 from fusel.index.expr import Index
 from fusel.loops import ir
 from fusel.loops.lower import result_buffers
 from fusel.loops.roots import build_stage
-from fusel.loops.semantics import Asking, Request, Semantics, answer
+from fusel.loops.semantics import Asking, Request, Semantics, answer, broadcast_index
 
 _OPAQUE = ir.Node(DType.S32)  # The answer to every question, since only the questions matter.
 
@@ -23,6 +24,8 @@ class Questions:
         self._known: dict[Hashable, tuple[Any, list[tuple[int, Index]]]] = {}
 
     def of_element(self, x: Instruction, index: Index) -> list[Request]:
+        if x.op is ops.BROADCAST:  # By far the most common, and quicker to work out than to look up.
+            return [(x.operands[0], broadcast_index(x, index))]
         return self._listen(x, index, lambda: self._semantics.element(x, index))[1]
 
     def of_stage(self, x: Instruction) -> tuple[ir.Stage, list[Request]]:

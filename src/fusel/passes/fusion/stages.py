@@ -67,10 +67,21 @@ class _Stage:
     point: Index | None = None  # Where a side result would be computed.
     size: float = 0  # In instructions.
     reads: set[Instruction] = field(default_factory=set)
+    uses: dict[tuple[Index, "_Piece"], "_Use"] = field(default_factory=dict)
 
 
 _Piece = tuple[Instruction, ...]  # The operands of concatenations that a part of a stage's loops is in.
-_Use = tuple[_Stage, Index, _Piece]
+
+
+@dataclass(eq=False, slots=True)
+class _Use:
+    """A place at which values are needed. Equal ones are one object."""
+
+    stage: _Stage
+    index: Index
+    piece: _Piece
+    divisions: int
+    hoisted_count: float  # The most evaluations of what is hoisted out of the stage's inner loops.
 
 
 class _StageFormer:
@@ -79,18 +90,15 @@ class _StageFormer:
         self.computation = computation
         self.order = computation.post_order()
         self.position = {instruction: number for number, instruction in enumerate(self.order)}
-        self.inlinable = {x for x in self.order if _may_inline(x)}
-        self.cost: dict[
-            Instruction, float
-        ] = {}  # Of one element, with all that is likely to be inlined into it.
+        self.own_cost = {x: _own_cost(x) for x in self.order if _may_inline(x)}  # Of one element.
+        self.inlinable = self.own_cost.keys()
+        self.cost: dict[Instruction, float] = {}  # With all that is likely to be inlined into it.
         self.read_bytes: dict[Instruction, int] = {}  # The widest stored element that each one is made from.
         self.formulas: set[Instruction] = set()  # Integers that fold into index expressions.
         self.deadline: dict[Instruction, int] = {}  # When an array that it would read has been overwritten.
         self.overwritten: dict[Instruction, int] = {}
         self.uses: dict[Instruction, dict[_Use, float]] = {x: {} for x in self.order}
-        self.needed_whole: dict[Instruction, int] = {
-            computation.root: len(self.order)
-        }  # From this position on.
+        self.needed_whole = {computation.root: len(self.order)}  # From this position on.
         self.stages: list[_Stage] = []
         self.stage_of: dict[Instruction, _Stage] = {}
         self.absorbed: list[Instruction] = []
@@ -98,21 +106,22 @@ class _StageFormer:
         self.layouts = Layouts(computation)
 
     def run(self, outliner: Outliner, reasons: Reasons) -> None:
-        for x in self.order:
-            if x in self.inlinable:
-                self._look_upstream(x)
+        for x in self.inlinable:
+            self._look_upstream(x)
         for x in reversed(self.order):
             self._place(x)
         fusions = [self._outline(outliner, stage) for stage in self.stages]
         for stage, outlined in zip(self.stages, fusions, strict=True):
             reasons[outlined.fusion] = [f"{stage.results[0].name} is stored: {stage.reason}"]
+            stage.uses.clear()  # Which spares the cycle collector.
         install(self.computation, fusions[::-1], self.absorbed)
 
     def _outline(self, outliner: Outliner, stage: _Stage) -> Outlined:
-        operands = (o for member in stage.members for o in member.operands[overwritten_count(member) :])
-        inside = set(stage.members)
-        unread = [o for o in dict.fromkeys(operands) if o not in inside and o not in stage.reads]
-        kind = "kLoop" if stage.point is not None and not is_reduction(stage.members[0]) else "kInput"
+        main, *others = stage.members  # Only the first can update in place.
+        operands = [*main.operands[overwritten_count(main) :], *[o for x in others for o in x.operands]]
+        known = stage.reads.union(stage.members)
+        unread = [o for o in dict.fromkeys(operands) if o not in known]
+        kind = "kLoop" if stage.point is not None and not is_reduction(main) else "kInput"
         return outliner.outline(stage.members[::-1], stage.results, Fusion(kind), unread)
 
     def _look_upstream(self, x: Instruction) -> None:
@@ -120,21 +129,26 @@ class _StageFormer:
             self.formulas |= (
                 {x} if all(self.cost[operand] <= _WORTH_STORING for operand in x.operands) else set()
             )
-        widths = (self.read_bytes.get(operand, operand.array.dtype.byte_size) for operand in x.operands)
-        self.read_bytes[x] = 0 if x.op is ops.BROADCAST else max(widths, default=0)
-        cost, deadline = _own_cost(x), len(self.order)
+        machine, costs = self.machine, self.cost
+        cost, deadline, read_bytes = self.own_cost[x], len(self.order), 0
         repeats = math.prod(reduced_extents(x)) if x.called else 1
         for operand in dict.fromkeys(x.operands):
-            is_stored = operand not in self.inlinable or (
-                self.cost[operand] > _WORTH_STORING and len(operand.users) > 1
-            )
-            cost += repeats * (self.machine.load_instructions if is_stored else self.cost[operand])
-            deadline = min(deadline, self._overwritten_at(operand), self.deadline.get(operand, deadline))
-        # What is broadcast is either stored or hoisted, however costly it is.
-        self.cost[x], self.deadline[x] = (
-            min(cost, self.machine.load_instructions / 2) if x.op is ops.BROADCAST else cost,
-            deadline,
-        )
+            is_shared = len(operand.users) > 1
+            if operand in costs:
+                is_stored = is_shared and costs[operand] > _WORTH_STORING
+                cost += repeats * (machine.load_instructions if is_stored else costs[operand])
+                read_bytes, deadline = (
+                    max(read_bytes, self.read_bytes[operand]),
+                    min(deadline, self.deadline[operand]),
+                )
+            else:
+                cost += repeats * machine.load_instructions
+                read_bytes = max(read_bytes, operand.array.dtype.byte_size)
+            if is_shared:
+                deadline = min(deadline, self._overwritten_at(operand))
+        if x.op is ops.BROADCAST:  # What is broadcast is either stored or hoisted, however costly it is.
+            cost, read_bytes = min(cost, machine.load_instructions / 2), 0
+        costs[x], self.deadline[x], self.read_bytes[x] = cost, deadline, read_bytes
 
     def _overwritten_at(self, x: Instruction) -> int:
         """The position of the first user that needs the memory of `x` for its own result."""
@@ -155,7 +169,7 @@ class _StageFormer:
             if is_needed_whole:  # It stays as well, which costs nothing.
                 self._need_whole(x.operands, self.needed_whole[x])
             return
-        if x.op in (ops.CONSTANT, ops.RESHAPE) or not _is_computed(x):
+        if x not in self.inlinable and (x.op in (ops.CONSTANT, ops.RESHAPE) or not _is_computed(x)):
             self._need_whole(x.operands, self.position[x])
             return
         self.absorbed.append(x)
@@ -166,10 +180,10 @@ class _StageFormer:
             self._inline(x)
             return
         if not is_needed_whole:
-            widths = ((index[-1].high - index[-1].low + 1, count) for (_, index, _), count in uses.items())
+            widths = ((use.index[-1].high - use.index[-1].low + 1, count) for use, count in uses.items())
             x.shape = self.layouts.choose(x, widths) or x.shape
         if host := self._host(x):
-            self.uses[x] = {key: count for key, count in uses.items() if key[0] is host}
+            self.uses[x] = {use: count for use, count in uses.items() if use.stage is host}
             self._inline(x)
             host.results.append(x)
         else:
@@ -188,12 +202,11 @@ class _StageFormer:
             )
         if x in self.needed_whole:
             return "it is a result, or its user needs the whole array"
-        uses, count, cost = self.uses[x], x.array.element_count, self.cost[x]
-        if any(stage.position >= self.deadline[x] for stage, _, _ in uses) and self._is_last_chance(x):
+        uses, cost, deadline = self.uses[x], self.cost[x], self.deadline[x]
+        is_late = deadline < len(self.order) and any(use.stage.position >= deadline for use in uses)
+        if is_late and self._is_last_chance(x):
             return "it reads an array that is then updated in place"
-        if not x.op.is_elementwise and any(
-            sum(i.complexity for i in index) > _MOST_DIVISIONS for _, index, _ in uses
-        ):
+        if not x.op.is_elementwise and any(use.divisions > _MOST_DIVISIONS for use in uses):
             return "its index has become too costly to compute"
         if x.op is ops.TRANSPOSE and any(_takes_rows_of_words(user, x) for user in x.users):
             return "a dot instruction needs its elements side by side"
@@ -201,17 +214,16 @@ class _StageFormer:
             return "a product needs its columns side by side"
         if x.op in _FREE or x in self.formulas:
             return None
-        if any(stage.size > _LARGEST_STAGE for stage, _, _ in uses):
+        if any(use.stage.size > _LARGEST_STAGE for use in uses):
             return "its user's stage is full"
         if x.op is ops.CONCATENATE and len(x.operands) > _MOST_PIECES and not self._is_mapped_once(x):
             return "its user's code would be repeated for each piece"
-        if (
-            x.array.byte_size > self.machine.cache_bytes[-1]
-            and not self.read_bytes[x]
-            and cost <= _WORTH_STORING
-        ):
+        count, evaluations = x.array.element_count, sum(uses.values())
+        if len(uses) == 1 and evaluations <= count:
+            return None
+        is_huge = x.array.byte_size > self.machine.cache_bytes[-1]
+        if is_huge and not self.read_bytes[x] and cost <= _WORTH_STORING:
             return None  # A mask, say, made from positions and far smaller arrays.
-        evaluations = sum(uses.values())
         store = self.machine.storing_instructions(x.array.byte_size)
         if (
             evaluations * cost
@@ -226,8 +238,8 @@ class _StageFormer:
 
     def _is_mapped_once(self, x: Instruction) -> bool:
         """Such a user would store it on the way, and so be repeated for each piece all the same."""
-        (stage, index, _), *others = self.uses[x]
-        return index == stage.point and not others and not is_reduction(stage.results[0])
+        use, *others = self.uses[x]
+        return use.index == use.stage.point and not others and not is_reduction(use.stage.results[0])
 
     def _is_last_chance(self, x: Instruction) -> bool:
         """Whether storing `x` spares a copy of an array that it reads and that is soon overwritten."""
@@ -242,37 +254,35 @@ class _StageFormer:
         uses = self.uses[x]
         if x not in self.inlinable or not uses:
             return None
-        first = min((stage for stage, _, _ in uses), key=lambda stage: stage.position)
+        first = min([use.stage for use in uses], key=lambda stage: stage.position)
         main = first.results[0]
         dims = (main.operands[0] if is_reduction(main) else main).shape.leaves[0].dims
-        is_exact = [index for stage, index, _ in uses if stage is first] == [
-            first.point
-        ] and dims == x.array.dims
+        is_exact = dims == x.array.dims and [use.index for use in uses if use.stage is first] == [first.point]
         is_in_time = first.position < min(self.deadline[x], self.needed_whole.get(x, math.inf))
         has_room = isinstance(main.shape, Shape) and first.size <= _LARGEST_STAGE and not _is_ordered(main)
         return first if is_exact and is_in_time and has_room else None
 
     def _inline(self, x: Instruction) -> None:
-        uses = self.uses[x]
-        for stage in dict.fromkeys(stage for stage, _, _ in uses):
-            stage.members.append(x)
-        size = max(0.25, _own_cost(x))
-        for use, count in uses.items():
-            stage, index, piece = use
+        size = max(0.25, self.own_cost[x])
+        for use, count in self.uses[x].items():
+            stage = use.stage
             stage.size += size
+            if stage.members[-1] is not x:
+                stage.members.append(x)
             if x.op.is_elementwise:
                 stage.reads.update(x.operands)
                 for operand in x.operands:
                     known = self.uses[operand]
                     known[use] = max(count, known.get(use, 0))
             elif x.operands:
-                for request in self.questions.of_element(x, index):
-                    self._note_use(stage, piece, x, count, request)
+                for request in self.questions.of_element(x, use.index):
+                    self._note_use(stage, use.piece, x, count, request)
 
     def _open_stage(self, x: Instruction, reason: str) -> None:
         loops, requests = self.questions.of_stage(x)
         stage = self._transposing_stage(x) or _Stage(self.position[x], reason, [], [x])
         stage.members.append(x)
+        stage.uses.clear()  # A transpose's, which knew other axes.
         stage.axes, stage.point = (
             tuple([axis for axis in loops.axes + loops.reduced if axis.extent > 1]),
             point_index(x, loops) if x in stage.results else None,
@@ -310,18 +320,19 @@ class _StageFormer:
         if user.op is ops.CONCATENATE:
             count *= operand.array.element_count / user.array.element_count
             piece += (operand,) * _has_loop_for_each_piece(user)
-        varying = _NO_VARIABLES.union(*[position.variables for position in index])
-        if (
-            varying.issuperset(stage.axes[: len(varying)])
-            and len(varying) <= len(stage.axes)
-            and user.op not in _PRODUCTS
-        ):
-            # Hoisted out of the vector loop, one scalar costs what a whole vector does.
-            count = min(
-                count, math.prod(axis.extent for axis in varying) * (self.machine.lanes if varying else 1)
-            )
+        if (use := stage.uses.get((index, piece))) is None:
+            use = stage.uses[index, piece] = self._new_use(stage, index, piece)
+        if user.op not in _PRODUCTS:
+            count = min(count, use.hoisted_count)
         known = self.uses[operand]
-        known[stage, index, piece] = max(count, known.get((stage, index, piece), 0))
+        known[use] = max(count, known.get(use, 0))
+
+    def _new_use(self, stage: _Stage, index: Index, piece: _Piece) -> _Use:
+        varying, hoisted = _NO_VARIABLES.union(*[position.variables for position in index]), math.inf
+        if len(varying) <= len(stage.axes) and varying.issuperset(stage.axes[: len(varying)]):
+            # Hoisted out of the vector loop, one scalar costs what a whole vector does.
+            hoisted = math.prod([axis.extent for axis in varying]) * (self.machine.lanes if varying else 1)
+        return _Use(stage, index, piece, sum([position.complexity for position in index]), hoisted)
 
 
 def _is_computed(x: Instruction) -> bool:
