@@ -8,11 +8,14 @@ from collections.abc import Hashable
 
 from fusel.index.expr import Atom, Clamp, Expr, Quotient, Remainder, Variable
 from fusel.native.builder import Builder
-from fusel.native.types import S32, S64, Type
+from fusel.native.types import S32, S64, U8, U16, U32, Type
 from fusel.native.value import Value
 
 _DIGIT_BITS = 96
 _HALF_DIGIT = 1 << _DIGIT_BITS - 1
+# x86 has too few registers for a pointer to each row of a block. An address there scales a register, so
+# seven rows are reached from one pointer and 1, 3 and 5 strides.
+_ROWS = (0, U8), (1, U8), (1, U16), (3, U8), (1, U32), (5, U8), (3, U16)
 
 
 class Indices:
@@ -58,15 +61,28 @@ class Indices:
     def address(self, pointer: Value, expr: Expr, element: Type) -> Value:
         """Built from the outermost term inwards, so that each step is hoisted as far as it can go."""
         offset = expr.constant if abs(expr.constant) < _HALF_DIGIT else self._digits(expr.constant)[0]
-        start = self._starts.get(key := (pointer, element, expr.constant - offset, expr.terms))
-        if start is None or not start.region.is_open:
+        return self._f.address(self._start(pointer, expr, expr.constant - offset, element), offset, element)
+
+    def _start(self, pointer: Value, expr: Expr, strides: int, element: Type) -> Value:
+        """The address of the terms of `expr`, moved by some of each stride."""
+        start = self._starts.get(key := (pointer, element, strides, expr.terms))
+        if start is not None and start.region.is_open:
+            return start
+        f, digit = self._f, (abs(strides).bit_length() - 1) // _DIGIT_BITS
+        row = (strides >> digit * _DIGIT_BITS) % len(_ROWS) if strides > 0 and f.unit.target.is_x86 else 0
+        if row:
+            times, scale = _ROWS[row]
+            first = self._start(pointer, expr, strides - (row << digit * _DIGIT_BITS), element)
+            f.spare_strength_reduction()  # It would make a chain of additions of them.
+            start = f.address(first, self._strides[digit - 1] * (times * element.element_bytes), scale)
+        else:
             start, terms = pointer, self._terms(expr, S64)
-            if offset != expr.constant:
-                terms.insert(max(0, len(terms) - 1), self._multiple(expr.constant - offset))
+            if strides:
+                terms.insert(max(0, len(terms) - 1), self._multiple(strides))
             for term in terms:
-                start = self._f.address(start, term, element)
-            self._starts[key] = start
-        return self._f.address(start, offset, element)
+                start = f.address(start, term, element)
+        self._starts[key] = start
+        return start
 
     def _terms(self, expr: Expr, type: Type) -> list[Value]:
         terms = []

@@ -95,7 +95,7 @@ class TiledStages(FusedStages):
                 self._tiling.extents
             )
             for member, known in zip(self._members, examples, strict=True):
-                heat = Heat(deserved, task_cycles, spare, known, is_rare)
+                heat = Heat(deserved, task_cycles, spare, known, is_rare, frame.has_many_products)
                 memory, stage = self._memory(indices, member, pointers), self._restrict(member, tile)
                 if member is busiest and len(self._cut) == 1 and not stage.is_product:
                     (axis,) = self._cut

@@ -15,6 +15,8 @@ from fusel.planning.catalog import CatalogEntry
 from fusel.runtime.stepped_image import Launch
 from fusel.runtime.thunks import KernelThunk, SequentialThunk, Thunk
 
+_MANY_PRODUCTS = 4
+
 
 class KernelUnit:
     """The functions of a program's kernels, each written when it is first asked for."""
@@ -32,6 +34,9 @@ class KernelUnit:
         cycles = sum(phase.cycles * entry.calls for entry in kernels for phase in entry.kernel.phases)
         self.cold_instructions = max(cpu.cold_instructions, cycles * cpu.cold_share / 4)  # In one call.
         self.unit.is_cold = cycles < cpu.cold_instructions / 4 and all(each.repeats <= 1 for each in kernels)
+        self._has_many_products = (
+            sum(bool(x.stages and x.stages.has_product) for x in kernels) >= _MANY_PRODUCTS
+        )
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
 
@@ -66,6 +71,7 @@ class KernelUnit:
     ) -> None:
         operands, results = buffers[:operand_count], buffers[operand_count:-1]
         frame = Frame(f, context, operands, results, buffers[-1], task, local_space, self.lapack_routines)
+        frame.has_many_products = self._has_many_products
         phase.emit(frame)
         self.local_bytes = max(self.local_bytes, frame.local_bytes)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusel.backends.cpu.blocks import Blocks, Trips
+from fusel.backends.cpu.general_products import is_matrix_block, with_one_outer_loop
 from fusel.backends.cpu.machine import Cpu
 from fusel.backends.cpu.prefetching import Lines, next_columns, next_panel, next_rows
 from fusel.backends.cpu.scatters import plan_chunks
@@ -17,7 +18,7 @@ from fusel.loops.points import Memory, Ranges
 from fusel.loops.short_rows import LONGEST_INTERLEAVED, with_whole_rows
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
 from fusel.loops.words import in_words
-from fusel.native.types import S64
+from fusel.native.types import BOOL, S64
 from fusel.native.value import Value
 
 _WORTH_ANY_CALL = 20  # Times `called_cycles`. A task that long has time to call its smallest nests too.
@@ -34,6 +35,7 @@ class Heat:
     # By region, of the first tile that was written. A rare kind of tile follows them.
     examples: dict[int, Example] = field(default_factory=dict)
     is_rare: bool = False
+    has_many_products: bool = False
 
 
 def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, heat: Heat, panel: Callable[[], Value]) -> None:
@@ -44,7 +46,7 @@ def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, heat: Heat, panel: Cal
         nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel, example)
         heat.examples.setdefault(number, Example(nest.stage, nest.schedule))
         if region.reduction:
-            nest.emit_reduction(is_negligible)
+            nest.emit_reduction(is_negligible, heat.has_many_products)
         elif chunked := plan_chunks(nest.stage, cpu, repeats):
             chunk_repeats = repeats * nest.stage.point_count / math.prod(chunked.steps.values())
             for chunk in nest.blocks.loops(nest.stage.axes, nest.blocks.whole, chunked.steps):
@@ -119,15 +121,15 @@ class _Nest:
 
         call_nest(self.memory, stage, schedule, ("stores", is_cold), (), write)
 
-    def emit_reduction(self, is_negligible: bool) -> None:
-        stage, schedule, blocks = self.stage, self.schedule, self.blocks
+    def emit_reduction(self, is_negligible: bool, has_many_products: bool) -> None:
+        stage, schedule = self.stage, self.schedule
         fetches = (*next_rows(stage, schedule, self.cpu), *next_columns(stage, schedule, self.cpu))
         stage = replace(stage, stores=(*stage.stores, *fetches))
-        for sweep in blocks.loops(stage.reduced, blocks.whole, schedule.sweep):
+        for sweep in self.blocks.loops(stage.reduced, self.blocks.whole, schedule.sweep):
             is_first = None
             if any(sweep[axis][1] < axis.extent for axis in stage.reduced):
                 is_first = self.memory.indices.value(sum((sweep[a][0] for a in stage.reduced), ZERO)).eq(0)
-            for outer in blocks.loops(schedule.outer, sweep, schedule.block):
+            for outer in self.blocks.loops(schedule.outer, sweep, schedule.block):
                 packed = self._pack(schedule.packed, outer) if schedule.packed else stage
                 ahead = next_panel(self.memory, stage, schedule, outer, self.cpu)
                 share = math.prod(length for _, length in outer.values()) / stage.point_count
@@ -137,23 +139,32 @@ class _Nest:
                 for part in (
                     _whole_and_left_over(outer, schedule) if is_called and schedule.shared else [outer]
                 ):
-                    self._sweep(packed, part, _Sweep(is_first, ahead, self.f.constant(S64, steps)), is_called)
+                    told = _Sweep(is_first, ahead, self.f.constant(S64, steps))
+                    if is_called:
+                        self._call_sweep(packed, part, told, has_many_products)
+                    else:
+                        blocks = Blocks(self.memory, packed, schedule)
+                        blocks.emit_sweep(part, is_first, told.fetchers(), self._are_results_far())
                     steps += schedule.count_steps(part)
 
-    def _sweep(self, stage: ir.Stage, ranges: Ranges, sweep: "_Sweep", is_called: bool) -> None:
-        assert stage.reduction
-        schedule = self.schedule
-        # Another core may hold the lines, and giving them up takes as long as the block does.
-        is_far = schedule.shared is not None and stage.reduction.results[0].buffer in self.memory.shared
-        if not is_called:
-            Blocks(self.memory, stage, schedule).emit_sweep(ranges, sweep.is_first, sweep.fetchers(), is_far)
-            return
-        # Where it costs nothing, a nest fetches them needlessly rather than be written twice.
-        is_far |= (
-            schedule.shared is not None and math.prod(ranges[a][1] for a in stage.reduced) >= _MANY_TERMS
-        )
+    def _are_results_far(self) -> bool:
+        """Another core may hold their lines, and giving them up takes as long as a block does."""
+        assert self.stage.reduction
+        is_shared = self.stage.reduction.results[0].buffer in self.memory.shared
+        return is_shared and self.schedule.shared is not None
+
+    def _call_sweep(self, stage: ir.Stage, ranges: Ranges, sweep: "_Sweep", has_many_products: bool) -> None:
+        # Where it costs nothing, a nest fetches its results needlessly rather than be written twice.
+        is_long = math.prod(ranges[axis][1] for axis in stage.reduced) >= _MANY_TERMS
+        is_far = self._are_results_far() or (is_long and self.schedule.shared is not None)
         part = restrict(stage, ranges)
-        schedule = schedule.over(dict(zip(stage.axes + stage.reduced, part.axes + part.reduced, strict=True)))
+        axes = dict(zip(stage.axes + stage.reduced, part.axes + part.reduced, strict=True))
+        schedule = self.schedule.over(axes)
+        part = _without_single_trips(part, schedule)
+        if is_general := has_many_products and is_matrix_block(part, schedule):
+            part, schedule = with_one_outer_loop(part, schedule)
+        if is_general and is_long:
+            sweep, is_far = sweep.in_full(self.memory.pointers[part.accesses[0].buffer]), True
 
         def write(memory: Memory, stage: ir.Stage, trips: Trips, given: Sequence[Value]) -> None:
             if stage.is_product and self.cpu.cpu.startswith("znver"):
@@ -163,7 +174,7 @@ class _Nest:
             blocks.emit_sweep(blocks.whole, inside.is_first, inside.fetchers(), is_far)
 
         kind = "sweep", is_far, sweep.is_first is None, *(lines.shape for lines in sweep.ahead)
-        call_nest(self.memory, _without_single_trips(part, schedule), schedule, kind, sweep.values(), write)
+        call_nest(self.memory, part, schedule, kind, sweep.values(), write, is_general=is_general)
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""
@@ -197,6 +208,12 @@ class _Sweep:
 
     def fetchers(self) -> list[Callable[[], None]]:
         return [lines.fetcher(self.first_step) for lines in self.ahead]
+
+    def in_full(self, harmless: Value) -> "_Sweep":
+        """As one that may follow others, and that fetches something."""
+        f = harmless.function
+        is_first = f.constant(BOOL, True) if self.is_first is None else self.is_first
+        return _Sweep(is_first, self.ahead or [Lines((1,), (harmless, f.constant(S64, 0)))], self.first_step)
 
     def values(self) -> list[Value]:
         flags = [] if self.is_first is None else [self.is_first]

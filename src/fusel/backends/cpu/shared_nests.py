@@ -14,7 +14,7 @@ import numpy as np
 from fusel.backends.cpu.schedule import Schedule
 from fusel.hlo import ops
 from fusel.hlo.dtype import DType
-from fusel.index.expr import Atom, Clamp, Expr, Quotient, Remainder, Variable, constant
+from fusel.index.expr import Atom, Clamp, Expr, Quotient, Remainder, Term, Variable, constant
 from fusel.loops import ir
 from fusel.loops.elements import storage_type
 from fusel.loops.elementwise import elementwise_key
@@ -34,10 +34,20 @@ _ARITHMETIC = (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.FMA, ops.DIVIDE)
 
 
 def call_nest(
-    memory: Memory, stage: ir.Stage, schedule: Schedule, kind: Hashable, given: Sequence[Value], write: Write
+    memory: Memory,
+    stage: ir.Stage,
+    schedule: Schedule,
+    kind: Hashable,
+    given: Sequence[Value],
+    write: Write,
+    *,
+    is_general: bool = False,
 ) -> None:
-    """`kind` has to tell apart all that `write` does differently for one stage and schedule."""
-    form = _Form(memory, stage, schedule)
+    """`kind` has to tell apart all that `write` does differently for one stage and schedule.
+
+    A general nest also takes the distances between its rows as arguments.
+    """
+    form = _Form(memory, stage, schedule, is_general)
     arguments = [*form.arguments(), *given]
     types = tuple(argument.type for argument in arguments)
     name = memory.f.unit.shared_function((kind, types, form.key), types, None, lambda f: form.fill(f, write))
@@ -54,16 +64,16 @@ class _Array:
 
 
 class _Form:
-    def __init__(self, memory: Memory, stage: ir.Stage, schedule: Schedule) -> None:
-        self._memory, self._stage, self._schedule = memory, stage, schedule
+    def __init__(self, memory: Memory, stage: ir.Stage, schedule: Schedule, is_general: bool) -> None:
+        self._memory, self._stage, self._schedule, self._is_general = memory, stage, schedule, is_general
         self._axes = axes = stage.axes + stage.reduced
         starts = (node.variable for node in stage.nodes if isinstance(node, ir.Start))
-        self._own = {variable: number for number, variable in enumerate(dict.fromkeys([*axes, *starts]))}
+        self._own: dict[Atom, int] = {x: number for number, x in enumerate(dict.fromkeys([*axes, *starts]))}
         self._outer: dict[Variable, int] = {}  # The caller's, where they do more than move an array.
         self._rigid: set[Variable] = set()  # Whose extents the code depends on.
         self._arrays: dict[Hashable, _Array] = {}
         self._array_of: dict[ir.Node, _Array] = {}
-        self._strides: dict[tuple[ir.Buffer, int], int] = {}
+        self._strides: dict[tuple[ir.Buffer, Atom, int], int] = {}
         self._loose: dict[ir.Node, dict[Atom, int]] = {}  # For each access, the strides that are arguments.
         self._constants = _loose_constants(stage)
         numbers = {node: number for number, node in enumerate(stage.nodes)}
@@ -125,18 +135,27 @@ class _Form:
         array = self._array_of[access] = self._arrays[identity]
         loose = self._loose[access] = {}
         terms: list[Hashable] = []
-        for atom, factor in expr.terms:
+        for atom, factor in self._terms(expr):
             if isinstance(atom, Variable) and atom in own:
                 if self._is_loose(access, atom, factor):
-                    loose[atom] = self._strides.setdefault((buffer, factor), len(self._strides))
+                    loose[atom] = self._strides.setdefault((buffer, atom, factor), len(self._strides))
                 terms.append((own[atom], loose.get(atom), 0 if atom in loose else factor))
             elif not atom.variables.isdisjoint(own):
                 terms.append((self._atom_key(atom), factor))
         offset, is_unchanged = expr.constant - array.start.constant, buffer in self._memory.unchanged
         return type(access).__name__, rows, array.number, frozenset(terms), offset, is_unchanged
 
+    def _terms(self, expr: Expr) -> tuple[Term, ...]:
+        """In a general nest, the outermost loop moves every array, if only by 0."""
+        if not self._is_general or (outer := self._axes[0]) in self._schedule.block:
+            return expr.terms
+        terms = expr.terms if outer in expr.variables else (*expr.terms, (outer, 0))
+        return tuple(sorted(terms, key=lambda term: self._own.get(term[0], -1)))
+
     def _is_loose(self, access: ir.Access, axis: Variable, stride: int) -> bool:
         schedule, axes = self._schedule, self._axes
+        if self._is_general and axis in self._stage.axes and axis is not schedule.vector:
+            return abs(stride) != 1 or axis not in schedule.block
         if axis is schedule.vector or abs(stride) == 1 or axis not in axes:
             return False
         if schedule.block.get(axis, 1) == 1:  # The innermost loop through a panel steps by a block.
@@ -169,7 +188,7 @@ class _Form:
             pointers.append(
                 memory.indices.address(memory.pointers[first.buffer], start, storage_type(first.dtype))
             )
-        numbers = [*(stride for _, stride in self._strides), *map(self._trips, self._counted)]
+        numbers = [*(stride for *_, stride in self._strides), *map(self._trips, self._counted)]
         table = b"".join(node.element.tobytes().ljust(8, b"\0") for node in self._constants)
         return [
             *pointers,
@@ -199,7 +218,9 @@ class _Form:
             if isinstance(x, ir.Access):
                 array, loose = self._array_of[x], self._loose[x]
                 inside = x.expr - array.start
-                terms = tuple((a, strides[loose[a]] if a in loose else factor) for a, factor in inside.terms)
+                terms = tuple(
+                    (a, strides[loose[a]] if a in loose else factor) for a, factor in self._terms(inside)
+                )
                 access = new[x] = x.rebuilt([new[o] for o in x.operands], Expr(terms, inside.constant))
                 access.buffer = buffers[array.number]
             elif x not in new:

@@ -1,0 +1,33 @@
+"""Gives the nests of matrix products one form, so that a network needs one function for each register block.
+
+In that form a nest has one loop around its rows, takes every stride as an argument, may follow another sweep
+and fetches ahead, whether or not a caller needs all that. A program with few products is spared it.
+"""
+
+from dataclasses import replace
+
+from fusel.backends.cpu.schedule import Schedule
+from fusel.index.expr import Variable
+from fusel.loops import ir
+from fusel.loops.transform import substitute
+
+
+def is_matrix_block(stage: ir.Stage, schedule: Schedule) -> bool:
+    """Rows by vectors, one term at a time. Unrolled terms share loads, which takes known strides."""
+    blocked = [axis for axis, size in schedule.block.items() if size > 1]
+    is_plain = stage.is_product and not stage.stores and schedule.vector in blocked
+    return is_plain and len(blocked) == 2 and set(blocked).issubset(stage.axes)
+
+
+def with_one_outer_loop(stage: ir.Stage, schedule: Schedule) -> tuple[ir.Stage, Schedule]:
+    """If it has none, that is over its panels for one block of rows, and else has a single trip."""
+    vector, block = schedule.vector, schedule.block
+    if len(stage.axes) > 2 or vector is None:
+        return stage, schedule
+    (rows,), width = (axis for axis in stage.axes if axis is not vector), block[vector]
+    if rows.extent > block[rows] or vector.extent == width or vector.extent % width:
+        return replace(stage, axes=(Variable(1), *stage.axes)), schedule
+    panels, columns = Variable(vector.extent // width), Variable(width)
+    axes = {rows: [], vector: [panels, rows, columns]}
+    stage = substitute(stage, {vector: panels.expr * width + columns.expr}, axes)
+    return stage, replace(schedule, vector=columns, block={columns: width, rows: block[rows]})
