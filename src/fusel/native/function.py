@@ -255,7 +255,9 @@ class Function:
     # Control flow.
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Value | int, stop: Value | int, step: int = 1, *, most_trips: int | None = None
+    ) -> Iterator[Value]:
         """Count an `S64` as `range` does. A static range must not be empty."""
         if isinstance(start, int) and isinstance(stop, int):
             trips = len(range(start, stop, step))
@@ -269,10 +271,11 @@ class Function:
         first, last = self.coerce(start, S64), self.coerce(stop, S64)
         with (
             self.when(first < last if step > 0 else first > last),
-            self._counted(first, last, step, _ASSUMED_TRIPS) as counter,
+            self._counted(first, last, step, most_trips or _ASSUMED_TRIPS) as counter,
         ):
             yield counter
-        self.region.repeated = math.inf
+        if not most_trips:
+            self.region.repeated = math.inf
 
     @contextmanager
     def repeat(self, trips: Value) -> Iterator[Value]:

@@ -51,6 +51,9 @@ class Unit:
             self._shared[key] = self.settle(function)
         return self._shared[key]
 
+    def has_shared(self, key: Hashable) -> bool:
+        return key in self._shared
+
     def draft(self, parameters: Sequence[Type], result: Type | None) -> Builder:
         """A function that gets its name from `settle`, once it is written."""
         return Builder(self, "", parameters, result)

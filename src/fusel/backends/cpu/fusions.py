@@ -27,7 +27,6 @@ from fusel.native.abi import ALIGNMENT
 from fusel.native.value import Value
 
 Tile = tuple[tuple[Expr, int], ...]  # A start and a length along each tile axis.
-_COLD_SLOWDOWN = 16  # Cycles for an operation in a chain, since cold code keeps nothing in registers.
 _RARE_SHARE = 1 / 8
 
 
@@ -89,7 +88,7 @@ class TiledStages(FusedStages):
         examples: list[dict[int, Example]] = [{} for _ in self._members]
         for ordered, count in _tiles(frame, indices, [segments[n] for n in order], frame.task):
             tile = tuple(ordered[order.index(n)] for n in range(len(order)))
-            spare = self._cpu.cold_share * self._tiling.cycles / (count * len(self._members) * _COLD_SLOWDOWN)
+            spare = self._cpu.cold_share * self._tiling.cycles / (count * len(self._members))
             deserved = deserved_repeats(repeats * count, self._tiling.cycles)
             is_rare = count * math.prod(length for _, length in tile) < _RARE_SHARE * math.prod(
                 self._tiling.extents

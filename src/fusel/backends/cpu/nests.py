@@ -1,7 +1,7 @@
 """Writes a stage as its schedule lays it out: its regions, sweeps and panels, down to nests of blocks."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusel.backends.cpu.blocks import Blocks, Trips
@@ -11,7 +11,7 @@ from fusel.backends.cpu.prefetching import Lines, next_columns, next_panel, next
 from fusel.backends.cpu.scatters import plan_chunks
 from fusel.backends.cpu.schedule import Example, Schedule, choose_schedule, in_memory_order, plainest_schedule
 from fusel.backends.cpu.shared_nests import call_nest
-from fusel.index.expr import ZERO, linearize
+from fusel.index.expr import ZERO, Variable, linearize
 from fusel.loops import ir
 from fusel.loops.kernel import UNPOLLED_CYCLES
 from fusel.loops.points import Memory, Ranges
@@ -23,6 +23,8 @@ from fusel.native.value import Value
 
 _WORTH_ANY_CALL = 20  # Times `called_cycles`. A task that long has time to call its smallest nests too.
 _MANY_TERMS = 64
+# Cold code keeps nothing in registers. These are its cycles for an operation in a chain, and beside others.
+_COLD_LATENCY, _COLD_CYCLES = 16, 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Heat:
 
     repeats: float  # How often it is expected to run.
     task_cycles: float = 0  # Of all that runs as often as it does.
-    spare_instructions: float = 0  # So many in one run of it would not be noticed in its kernel.
+    spare_cycles: float = 0  # So many more in one run of it would not be noticed in its kernel.
     # By region, of the first tile that was written. A rare kind of tile follows them.
     examples: dict[int, Example] = field(default_factory=dict)
     is_rare: bool = False
@@ -40,20 +42,20 @@ class Heat:
 
 def emit_stage(memory: Memory, stage: ir.Stage, cpu: Cpu, heat: Heat, panel: Callable[[], Value]) -> None:
     """`panel` gives the memory for a packed operand."""
-    repeats, is_negligible = heat.repeats, heat.task_cycles >= _WORTH_ANY_CALL * cpu.called_cycles
+    repeats = heat.repeats
     for number, region in enumerate(_regions(stage, cpu, repeats)):
         example = heat.examples.get(number) if heat.is_rare else None
-        nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, repeats, panel, example)
+        nest = _Nest(memory, in_words(merge_axes(region), cpu), cpu, heat, panel, example)
         heat.examples.setdefault(number, Example(nest.stage, nest.schedule))
         if region.reduction:
-            nest.emit_reduction(is_negligible, heat.has_many_products)
+            nest.emit_reduction()
         elif chunked := plan_chunks(nest.stage, cpu, repeats):
             chunk_repeats = repeats * nest.stage.point_count / math.prod(chunked.steps.values())
             for chunk in nest.blocks.loops(nest.stage.axes, nest.blocks.whole, chunked.steps):
                 for part in chunked.parts(memory, chunk, panel()):
-                    _Nest(memory, merge_axes(part), cpu, chunk_repeats, panel).blocks.emit_stores()
+                    _Nest(memory, merge_axes(part), cpu, Heat(chunk_repeats), panel).blocks.emit_stores()
         else:
-            nest.emit_stores(is_negligible, heat.spare_instructions)
+            nest.emit_stores()
 
 
 def _regions(stage: ir.Stage, cpu: Cpu, repeats: float) -> Iterable[ir.Stage]:
@@ -76,7 +78,7 @@ class _Nest:
         memory: Memory,
         stage: ir.Stage,
         cpu: Cpu,
-        repeats: float,
+        heat: Heat,
         panel: Callable[[], Value],
         example: Example | None = None,
     ) -> None:
@@ -84,44 +86,63 @@ class _Nest:
         self.f = memory.f
         self.stage = stage
         self.cpu = cpu
-        self.repeats = repeats
+        self.heat = heat
         self.panel = panel
-        self.schedule: Schedule = choose_schedule(stage, cpu, repeats, example)
+        self.schedule: Schedule = choose_schedule(stage, cpu, heat.repeats, example)
         self.blocks = Blocks(memory, stage, self.schedule)
 
-    def _is_called(self, cycles: float, is_negligible: bool) -> bool:
+    def _is_called(self, share: float) -> bool:
         """A function cannot be interrupted. So this notes its time, and the loops around the call poll."""
-        if is_called := (is_negligible or cycles >= self.cpu.called_cycles) and cycles < UNPOLLED_CYCLES:
-            self.f.note_long_call(int(cycles * 2 * self.cpu.issue_width))
+        cpu, cycles = self.cpu, self.schedule.cycles * share
+        is_negligible = share == 1 and self.heat.task_cycles >= _WORTH_ANY_CALL * cpu.called_cycles
+        if is_called := (is_negligible or cycles >= cpu.called_cycles) and cycles < UNPOLLED_CYCLES:
+            self.f.note_long_call(int(cycles * 2 * cpu.issue_width))
         return is_called
 
-    def emit_stores(self, is_negligible: bool, spare_instructions: float) -> None:
-        stage, schedule = self.stage, self.schedule
-        spare_points = 0 if stage.is_scatter else spare_instructions / schedule.body_size
-        if stage.point_count <= spare_points:
-            self._call_stores(stage, plainest_schedule(), is_cold=True)
-        elif stage.point_count == 1 or not self._is_called(schedule.cycles, is_negligible):
-            self.blocks.emit_stores()
-        elif (
-            len(stage.axes) == 1
-            and 0 < (tail := stage.point_count % math.prod(schedule.block.values())) <= spare_points
-        ):
-            (axis,) = stage.axes
-            whole = restrict(stage, {axis: (ZERO, axis.extent - tail)})
-            self._call_stores(whole, schedule.over({axis: whole.axes[0]}), is_cold=False)
-            rest = restrict(stage, {axis: (ZERO + axis.extent - tail, tail)})
-            self._call_stores(rest, plainest_schedule(), is_cold=True)
-        else:
-            self._call_stores(stage, schedule, is_cold=False)
+    def _may_be_cold(self, schedule: Schedule, sizes: Mapping[Variable, int]) -> bool:
+        """For a box of these sizes."""
+        side_by_side = schedule.count_points({a: min(n, sizes[a]) for a, n in schedule.block.items()})
+        cycles = max(_COLD_CYCLES, _COLD_LATENCY / side_by_side) * self.schedule.body_size
+        return not self.stage.is_scatter and schedule.count_points(sizes) * cycles <= self.heat.spare_cycles
 
-    def _call_stores(self, stage: ir.Stage, schedule: Schedule, is_cold: bool) -> None:
+    def _cold_schedule(self, stage: ir.Stage, usual: Schedule) -> Schedule | None:
+        """The one with the least code that would not be noticed."""
+        sizes = {axis: axis.extent for axis in stage.axes}
+        options = plainest_schedule(), usual.with_one_vector(), usual
+        return next((each for each in options if self._may_be_cold(each, sizes)), None)
+
+    def emit_stores(self) -> None:
+        stage, schedule = self.stage, self.schedule
+        if cold := self._cold_schedule(stage, schedule):
+            self._call_stores(stage, cold, may_be_cold=True)
+        elif stage.point_count == 1 or not self._is_called(1):
+            self.blocks.emit_stores()
+        elif not self._call_with_cold_tail():
+            self._call_stores(stage, schedule, may_be_cold=False)
+
+    def _call_with_cold_tail(self) -> bool:
+        """Whole blocks then have the same function whatever is left over."""
+        stage, schedule = self.stage, self.schedule
+        if len(stage.axes) > 1 or not (tail := stage.point_count % math.prod(schedule.block.values())):
+            return False
+        (axis,) = stage.axes
+        rest = restrict(stage, {axis: (ZERO + axis.extent - tail, tail)})
+        if tail == axis.extent or not (
+            cold := self._cold_schedule(rest, schedule.over({axis: rest.axes[0]}))
+        ):
+            return False
+        whole = restrict(stage, {axis: (ZERO, axis.extent - tail)})
+        self._call_stores(whole, schedule.over({axis: whole.axes[0]}), may_be_cold=False)
+        self._call_stores(rest, cold, may_be_cold=True)
+        return True
+
+    def _call_stores(self, stage: ir.Stage, schedule: Schedule, may_be_cold: bool) -> None:
         def write(memory: Memory, stage: ir.Stage, trips: Trips, _: Sequence[Value]) -> None:
-            memory.f.is_cold |= is_cold
             Blocks(memory, stage, schedule, trips).emit_stores()
 
-        call_nest(self.memory, stage, schedule, ("stores", is_cold), (), write)
+        call_nest(self.memory, stage, schedule, "stores", (), write, may_be_cold=may_be_cold)
 
-    def emit_reduction(self, is_negligible: bool, has_many_products: bool) -> None:
+    def emit_reduction(self) -> None:
         stage, schedule = self.stage, self.schedule
         fetches = (*next_rows(stage, schedule, self.cpu), *next_columns(stage, schedule, self.cpu))
         stage = replace(stage, stores=(*stage.stores, *fetches))
@@ -133,7 +154,7 @@ class _Nest:
                 packed = self._pack(schedule.packed, outer) if schedule.packed else stage
                 ahead = next_panel(self.memory, stage, schedule, outer, self.cpu)
                 share = math.prod(length for _, length in outer.values()) / stage.point_count
-                is_called = self._is_called(schedule.cycles * share, is_negligible and share == 1)
+                is_called = self._is_called(share)
                 steps = 0
                 # What is left over of the rows is a nest of its own, so that any number of them share one.
                 for part in (
@@ -141,7 +162,7 @@ class _Nest:
                 ):
                     told = _Sweep(is_first, ahead, self.f.constant(S64, steps))
                     if is_called:
-                        self._call_sweep(packed, part, told, has_many_products)
+                        self._call_sweep(packed, part, told)
                     else:
                         blocks = Blocks(self.memory, packed, schedule)
                         blocks.emit_sweep(part, is_first, told.fetchers(), self._are_results_far())
@@ -153,7 +174,7 @@ class _Nest:
         is_shared = self.stage.reduction.results[0].buffer in self.memory.shared
         return is_shared and self.schedule.shared is not None
 
-    def _call_sweep(self, stage: ir.Stage, ranges: Ranges, sweep: "_Sweep", has_many_products: bool) -> None:
+    def _call_sweep(self, stage: ir.Stage, ranges: Ranges, sweep: "_Sweep") -> None:
         # Where it costs nothing, a nest fetches its results needlessly rather than be written twice.
         is_long = math.prod(ranges[axis][1] for axis in stage.reduced) >= _MANY_TERMS
         is_far = self._are_results_far() or (is_long and self.schedule.shared is not None)
@@ -161,7 +182,7 @@ class _Nest:
         axes = dict(zip(stage.axes + stage.reduced, part.axes + part.reduced, strict=True))
         schedule = self.schedule.over(axes)
         part = _without_single_trips(part, schedule)
-        if is_general := has_many_products and is_matrix_block(part, schedule):
+        if is_general := self.heat.has_many_products and is_matrix_block(part, schedule):
             part, schedule = with_one_outer_loop(part, schedule)
         if is_general and is_long:
             sweep, is_far = sweep.in_full(self.memory.pointers[part.accesses[0].buffer]), True
@@ -174,7 +195,18 @@ class _Nest:
             blocks.emit_sweep(blocks.whole, inside.is_first, inside.fetchers(), is_far)
 
         kind = "sweep", is_far, sweep.is_first is None, *(lines.shape for lines in sweep.ahead)
-        call_nest(self.memory, part, schedule, kind, sweep.values(), write, is_general=is_general)
+        covered = {axis: start.high - start.low + length for axis, (start, length) in ranges.items()}
+        may_be_cold = self._may_be_cold(self.schedule, covered)
+        call_nest(
+            self.memory,
+            part,
+            schedule,
+            kind,
+            sweep.values(),
+            write,
+            is_general=is_general,
+            may_be_cold=may_be_cold,
+        )
 
     def _pack(self, node: ir.Node, ranges: Ranges) -> ir.Stage:
         """Copy what these ranges need of `node` to the panel, and return the stage that reads it there."""
@@ -186,7 +218,7 @@ class _Nest:
         address = linearize([axis.expr - ranges[axis][0] for axis in axes], lengths)
         self.memory.pointers[panel] = self.panel()
         copy = ir.Stage(tuple(axes), (ir.Store(panel, address, [node]),))
-        repeats = self.repeats * math.prod(axis.extent for axis in axes) / panel.element_count
+        repeats = self.heat.repeats * math.prod(axis.extent for axis in axes) / panel.element_count
         emit_stage(
             self.memory,
             restrict(copy, {axis: ranges[axis] for axis in axes}),

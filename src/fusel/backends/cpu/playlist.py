@@ -33,11 +33,11 @@ def play(
         words += kernel, len(places)
         words += ((offset << _INDEX_BITS | slot) << _TABLE_BITS | table for table, slot, offset in places)
     cursor = f.variable(f.symbol(f.unit.data(np.array(words, "<i8").tobytes())))
-    buffers = f.stack(8 * max(len(places) for _, places in entries))
+    buffers = f.stack(8 * (most := max(len(places) for _, places in entries)))
     with f.loop(0, len(entries)):
         entry = cursor.get()
         count = f.load(S64, entry, 1)
-        with f.loop(0, count) as number:
+        with f.loop(0, count, most_trips=most) as number:
             word = f.load(S64, entry, number + 2)
             table = f.load(POINTER, tables, word & (2**_TABLE_BITS - 1))
             start = f.load(POINTER, table, (word >> _TABLE_BITS) & (2**_INDEX_BITS - 1))

@@ -60,6 +60,11 @@ class Schedule:
             self, vector=vector, block=block, packed=None, shared=None, outer=(), inner=(), sweep={}
         )
 
+    def with_one_vector(self) -> "Schedule":
+        """For a stage without a reduction."""
+        block = {self.vector: min(self.lanes, self.vector.extent)} if self.vector else {}
+        return replace(self, block=block, width=self.lanes, is_square=False)
+
     def count_steps(self, ranges: Ranges) -> int:
         """The blocks in these ranges."""
         return math.prod(-(-length // self.block.get(axis, 1)) for axis, (_, length) in ranges.items())

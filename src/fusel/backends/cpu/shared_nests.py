@@ -42,6 +42,7 @@ def call_nest(
     write: Write,
     *,
     is_general: bool = False,
+    may_be_cold: bool = False,
 ) -> None:
     """`kind` has to tell apart all that `write` does differently for one stage and schedule.
 
@@ -50,8 +51,14 @@ def call_nest(
     form = _Form(memory, stage, schedule, is_general)
     arguments = [*form.arguments(), *given]
     types = tuple(argument.type for argument in arguments)
-    name = memory.f.unit.shared_function((kind, types, form.key), types, None, lambda f: form.fill(f, write))
-    memory.f.call(name, None, *arguments)
+    unit, key = memory.f.unit, (kind, types, form.key)
+    is_cold = may_be_cold and not unit.has_shared((key, False))
+
+    def fill(f: Builder) -> None:
+        f.is_cold |= is_cold
+        form.fill(f, write)
+
+    memory.f.call(unit.shared_function((key, is_cold), types, None, fill), None, *arguments)
 
 
 @dataclass

@@ -28,6 +28,7 @@ from fusel.loops.words import in_words
 
 _VERSION_SHARE = 0.015  # What compiling the code again, for a smaller last tile, has to save.
 _LOCAL_SHARE = 0.03  # What a tile has to save for each `private_bytes` that it takes beyond the first.
+_LONG_AXIS, _WIDEST_BLOCK = 1 << 15, 4  # Such an axis is cut between blocks of any width, in vectors.
 _ENOUGH_TASKS = 64  # A kernel with fewer is cut further, for machines with many cores,
 _MOST_SPENT = 0.04  # if that adds no more than this share to its cycles,
 _IDLE_WEIGHT = 2  # and each percent added takes half a percent of the whole off a tile.
@@ -107,7 +108,8 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
         if not stage.is_scatter or (lowered.results[0], number) in digits:
             step = schedule.block.get(axis, 1)
             if axis is schedule.vector and not stage.reduction:  # Two threads never write one cache line.
-                step = CACHE_LINE // stage.stores[0].dtype.byte_size
+                line = CACHE_LINE // stage.stores[0].dtype.byte_size
+                step = math.lcm(line, _WIDEST_BLOCK * schedule.lanes if axis.extent >= _LONG_AXIS else 1)
             unit = schedule.lanes if axis is schedule.vector else 1
             if panel := next(filter(None, (panel_of(access.expr, axis) for access in stage.accesses)), None):
                 step = unit = panel.width
