@@ -91,3 +91,23 @@ def test_a_long_vector_times_few_columns_counts_every_row():
       y = f32[36630,5] parameter(1)
       ROOT d = f64[5] dot(x, y), lhs_contracting_dims={0}, rhs_contracting_dims={0}"""
     Compiled(text, whole(36630), whole(36630, 5)).check()
+
+
+@pytest.mark.parametrize("step", [8, 64])
+def test_the_products_of_a_network_share_a_block_whatever_their_depths(step):
+    def count_blocks(layers):
+        factors = (
+            whole(*dims) for n in range(layers) for dims in ((168, (n + 2) * step), ((n + 2) * step, 96))
+        )
+        pairs = Compiled(lambda *xs: list(map(jnp.dot, xs[::2], xs[1::2])), *factors, parallel_cycles=1e12)
+        return len(products(pairs.check()))
+
+    assert count_blocks(5) < count_blocks(3)  # Which are too few, and get a block each.
+
+
+def test_general_blocks_are_right_with_batches_strides_and_reversed_rows():
+    def function(x, w, image, kernel):
+        strided = lax.conv(image, kernel, (2, 2), "SAME")
+        return x @ w, x[0, ::-1] @ w[0], x[1, ::3] @ w[1], x[:, :14] @ w[2], strided
+
+    Compiled(function, whole(3, 45, 80), whole(3, 80, 96), whole(2, 16, 30, 30), whole(64, 16, 3, 3)).check()

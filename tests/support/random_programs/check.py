@@ -3,7 +3,7 @@
 import ctypes
 import random
 import traceback
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from support.exports import global_symbols
 from support.kernels import GuardedBuffer
 from support.random_programs.effects import Host
 
-from fusel.backends.cpu import pieces
+from fusel.backends.cpu import kernel_unit, pieces
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.machine import choose_cpu, host_cpu
 from fusel.compiler.compilation import Compilation
@@ -75,11 +75,7 @@ def _comparisons(case):
         optimized = _observe(lambda host: host.interpret(_with_values(compilation), *arguments))
         return "the passes change the result", _difference(optimized, expected)
 
-    with (
-        mock.patch.multiple(pieces, _FEWEST_KERNELS=2, _FEWEST_CYCLES=0)
-        if case.target in ("eager", "wide")
-        else nullcontext()
-    ):
+    with _as_if_long() if case.target in ("eager", "wide") else nullcontext():
         image = compilation.image()
     yield "the object needs a compiler's library", ", ".join(_foreign_symbols(image.objects))
     if not _runs_here(target):
@@ -101,6 +97,15 @@ def _comparisons(case):
         image = code.bind(compilation.optimized.weights)
         timed = _observe(lambda host: tallies.profile(image, 3, host.callbacks, *arguments).result)
         yield "a profile changes the result", _difference(timed, alone, is_exact=True)
+
+
+@contextmanager
+def _as_if_long():
+    with (
+        mock.patch.multiple(pieces, _FEWEST_KERNELS=2, _FEWEST_CYCLES=0),
+        mock.patch.object(kernel_unit, "_MANY_PRODUCTS", 1),
+    ):
+        yield
 
 
 def _observe(run):
