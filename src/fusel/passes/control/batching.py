@@ -23,6 +23,8 @@ from fusel.passes.rewrite import rule
 _FEWEST_STEPS = 9  # Shorter loops are unrolled.
 _SMALLEST_MATRIX = 64  # Elements. A smaller one stays in registers.
 _MOST_ROWS = 256  # In one step. More of them share the matrix's loads as well as all steps would.
+# A matrix this small stays in the nearest cache, and storing many rows of products costs more than it saves.
+_NEAR_BYTES, _MOST_ROWS_NEAR = 16 << 10, 31
 # The products of all steps may take this much, or this many times the loop's own state.
 _FREE_BYTES, _STATE_MULTIPLE = 8 << 20, 4
 
@@ -168,7 +170,9 @@ def _is_thin(dot: Instruction[at.Dot], side: int) -> bool:
         else attrs.lhs_contracting_dims + attrs.lhs_batch_dims
     )
     rows = math.prod(dim for axis, dim in enumerate(dims) if axis not in bound)
-    return rows <= _MOST_ROWS and dot.operands[1 - side].array.element_count >= _SMALLEST_MATRIX
+    matrix = dot.operands[1 - side].array
+    most_rows = _MOST_ROWS if matrix.byte_size > _NEAR_BYTES else _MOST_ROWS_NEAR
+    return rows <= most_rows and matrix.element_count >= _SMALLEST_MATRIX
 
 
 def _stack_dot(
