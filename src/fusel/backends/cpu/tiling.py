@@ -62,6 +62,7 @@ class StageProfile:
     digits: dict[tuple[ir.Buffer, int], int]  # The stride of each axis that partitions a buffer.
     cut_cycles: dict[tuple[ir.Buffer, int], float]  # What each further part of an axis costs, for a buffer.
     panels: Panels | None
+    packing: dict[int, float]  # The cycles to pack a factor, for each axis along which tiles do that again.
 
 
 def profile_stage(lowered: Lowered, cpu: Cpu) -> StageProfile:
@@ -81,7 +82,7 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
     schedule = choose_schedule(in_words(stage, cpu), cpu, repeats=1)
     factor = ir.operands_first([schedule.shared] if schedule.shared else [])
     shared = frozenset(node.buffer for node in factor if isinstance(node, ir.Load))
-    panels, rereading = None, defaultdict[int, float](float)
+    panels, rereading, packing = None, defaultdict[int, float](float), defaultdict[int, float](float)
     digits, axes, cuts = {}, {}, defaultdict[tuple[ir.Buffer, int], float](float)
     for number, axis in enumerate(stage.axes):
         # A product reads its factors panel by panel, in one tile or in many.
@@ -100,7 +101,8 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
                 )
                 if buffer in shared and axis not in access.variables:
                     rereading[number] += cycles
-                    cuts[buffer, number] += byte_count / 12 if schedule.packed else 0
+                    if schedule.packed:
+                        packing[number] += byte_count / 12
         if stage.is_scatter:  # Each part goes through all the indices again.
             cuts[lowered.results[0], number] += (
                 0 if any(axis in g.variables for g in stage.guards) else 4 * stage.point_count / axis.extent
@@ -116,7 +118,8 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
             axes[number] = AxisProfile(axis.extent, step, unit)
     # The schedule was priced for computing every piece of a concatenation at every point.
     pieces = max(map(len, edges(stage).values()), default=0) + 1
-    return StageProfile(schedule.cycles / (pieces if pieces > 4 else 1), axes, touched, digits, cuts, panels)
+    cycles = schedule.cycles / (pieces if pieces > 4 else 1)
+    return StageProfile(cycles, axes, touched, digits, cuts, panels, packing)
 
 
 def _distinct_count(access: ir.Access) -> int:
@@ -200,6 +203,14 @@ class _Group:
         have_say = [each >= sum(cycles) / (4 * len(cycles)) for each in cycles]
         views = [[profile.axes[axis] for axis in member.axes] for member, profile in stages]
         self.axes = [_shared_axis(each, have_say) for each in zip(*views, strict=True)]
+        self.packings = [  # Every tile packs again, whichever of these axes it differs along.
+            (
+                max(profile.packing.values()),
+                [n for n, axis in enumerate(member.axes) if axis in profile.packing],
+            )
+            for member, profile in stages
+            if profile.packing
+        ]
         self.extents, self.footprint = tuple(axis.extent for axis in self.axes), sum(kept.values())
         self.volume = math.prod(self.extents)
         self.best = self._search()
@@ -214,6 +225,8 @@ class _Group:
         share = volume / self.volume
         cycles = self.fixed + correction + traffic_cycles(self.revisited, self.footprint * share, cpu)
         cycles = cycles + (tasks - 1) * cpu.task_cycles * len(self.stages) + cutting
+        for packing, rows in self.packings:
+            cycles += packing * (math.prod([ceiling(self.extents[n], sizes[n]) for n in rows]) - 1)
         if self.local_bytes * share > cpu.private_bytes:
             cycles *= 1 + _LOCAL_SHARE * (self.local_bytes * share / cpu.private_bytes - 1)
         time = cycles * (1 + _VERSION_SHARE * (versions - 1))
