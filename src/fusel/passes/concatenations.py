@@ -1,5 +1,7 @@
 """Makes concatenations where they give better loops, and splits those that would give too many."""
 
+import math
+
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
 from fusel.hlo.module import Instruction
@@ -9,6 +11,7 @@ from fusel.passes.rewrite import rule
 _LEAST_SHARE = 0.7
 _FEWEST_ELEMENTS = 256
 _MOST_PIECES = 64
+_LONG_RUN = 64  # Neighbouring elements of a piece. Shorter ones are quicker in parts, as whole rows.
 
 
 @rule(ops.DYNAMIC_UPDATE_SLICE)
@@ -36,14 +39,18 @@ def rebuild_updated_array(b: Builder, updated: Instruction) -> Instruction | Non
 
 @rule(ops.CONCATENATE)
 def split_wide_concatenate(b: Builder, joined: Instruction) -> Instruction | None:
-    """concatenate(very many) -> concatenate(concatenate(some), ...), whose equal parts compile once"""
+    """concatenate(very many) -> concatenate(concatenate(some), ...), whose equal parts compile once
+
+    A part costs one more copy. So just past the limit most long pieces stay as they are, and then ever fewer.
+    """
     pieces, (axis,) = joined.operands, joined.attrs.dimensions
     if len(pieces) <= _MOST_PIECES:
         return None
     step = _MOST_PIECES // 2
-    return b.concatenate(
-        [b.concatenate(pieces[at : at + step], axis) for at in range(0, len(pieces), step)], axis
-    )
+    run = math.prod(joined.array.dims[axis:]) // len(pieces)
+    kept = max(0, 2 * _MOST_PIECES - len(pieces)) if run >= _LONG_RUN else 0
+    parts = [b.concatenate(pieces[at : at + step], axis) for at in range(kept, len(pieces), step)]
+    return b.concatenate([*pieces[:kept], *parts], axis)
 
 
 RULES = (rebuild_updated_array, split_wide_concatenate)
