@@ -45,7 +45,9 @@ def assert_orthonormal(columns):
     assert_near(products, np.eye(columns.shape[2])[None], np.ones_like(columns), columns.dtype)
 
 
-@pytest.mark.parametrize(("n", "dtype", "width"), [(2, "f4", None), (3, "f8", 16), (21, "f4", 32)])
+@pytest.mark.parametrize(
+    ("n", "dtype", "width"), [(2, "f4", None), (3, "f8", 16), (21, "f4", 32), (128, "f4", None)]
+)
 def test_eigenvectors_rebuild_the_matrix(n, dtype, width):
     a = hard_matrices(n, n, dtype)
     values, vectors = run(lambda a: jnp.linalg.eigh(a, "U", False), a, vector_bytes=width)
@@ -55,7 +57,7 @@ def test_eigenvectors_rebuild_the_matrix(n, dtype, width):
     assert_orthonormal(vectors)
 
 
-@pytest.mark.parametrize(("m", "n", "dtype"), [(3, 3, "f4"), (2, 5, "f8"), (19, 16, "f4")])
+@pytest.mark.parametrize(("m", "n", "dtype"), [(3, 3, "f4"), (2, 5, "f8"), (19, 16, "f4"), (96, 70, "f8")])
 def test_singular_vectors_rebuild_the_matrix(m, n, dtype):
     a = hard_matrices(m, n, dtype)
     u, s, vt = run(lambda a: jnp.linalg.svd(a, full_matrices=False), a)

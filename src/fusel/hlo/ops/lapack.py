@@ -18,7 +18,8 @@ from fusel.hlo.shape import Dims, Shape
 
 LARGEST_SIZE = 2**31 - 1  # LAPACK counts in 32 bits.
 SIGN_WEIGHT_RATIO = math.exp(-1 / 16)  # No root of a polynomial, so no vector with a pattern weighs 0.
-_SMALLEST_BATCH, _LONGEST_SMALL_SIDE = 8, 64
+_SMALLEST_BATCH = 8
+_LONGEST_SMALL_SIDE = {DType.F32: 128, DType.F64: 96}
 PREFIXES = {DType.F32: "s", DType.F64: "d", DType.C64: "c", DType.C128: "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
 
@@ -218,4 +219,5 @@ def has_fixed_signs(call: LapackCall) -> bool:
         return False
     m, n = call.operands[0].dims
     is_unique = m == n or call.modes["mode"] != "A"
-    return is_unique and call.count >= _SMALLEST_BATCH and min(m, n) >= 2 and max(m, n) <= _LONGEST_SMALL_SIDE
+    is_small = min(m, n) >= 2 and max(m, n) <= _LONGEST_SMALL_SIDE[call.dtype]
+    return is_unique and call.count >= _SMALLEST_BATCH and is_small
