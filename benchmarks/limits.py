@@ -80,6 +80,11 @@ def scanned_rows(n):
     )
 
 
+@limit("Rows, if its matrix is small", 31, 32)
+def scanned_rows_of_small_matrix(n):
+    return scanned_rows(n)[0], normal(100, n, 32), normal(32, 32)
+
+
 @limit("Side of its matrix", 8, 7, 2)
 def scanned_matrix(n):
     return (
@@ -216,7 +221,39 @@ def solve(n):
     )
 
 
-@limit("Order of eigenvectors across a batch", 64, 65, 3)
+@limit("Order of a Cholesky factor that is held by rows", 48, 49, 3)
+def cholesky(n):
+    return repeat(lambda a, i: a + jnp.linalg.cholesky(a) / 64, 30), 20 * np.eye(n, dtype="f4")
+
+
+@limit("Systems of a solve in strips", 2, 1, 0)
+@limit("Systems that fill a solve's vectors", 16, 15)
+def strips(n):
+    solve = partial(lax.linalg.triangular_solve, left_side=True)
+    return solve, normal(500, 500) / 500 + np.eye(500, dtype="f4"), normal(500, n)
+
+
+@limit("Length of an FFT's columns that stay in place", 2048, 2160)
+def long_columns(n):
+    return jnp.fft.fft2, normal(n, 128).view("c8")
+
+
+@limit("Number of those columns", 8, 7)
+def few_columns(n):
+    return jnp.fft.fft2, normal(100, 64, 2 * n).view("c8")
+
+
+@limit("Elements of a state's column that is stored as a row", 320, 319)
+def column_state(n):
+    return repeat(lambda v, i: v.at[:, i + 1].set(jnp.sign(v @ (v[:, i] @ v))), 150), normal(n, 160)
+
+
+@limit("Columns of a loop's tall matrix that is turned", 31, 33)
+def tall_matrix(n):
+    return repeat(lambda s, i, x, r: jnp.tanh((r + s[0]) @ x), 50), normal(n), normal(1000, n), normal(1000)
+
+
+@limit("Order of eigenvectors across a batch", 128, 129, 3)
 def eigenvectors(n):
     return jnp.linalg.eigh, normal(16, n, n)
 

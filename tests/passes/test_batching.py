@@ -43,6 +43,15 @@ def test_a_scan_multiplies_all_its_inputs_at_once(name):
     assert (flops_in_the_loop((BATCHED | NEAR_MISSES)[name]) == 0) == (name in BATCHED)
 
 
+@pytest.mark.parametrize(("rows", "width", "is_batched"), [(31, 16, True), (32, 16, False), (32, 72, True)])
+def test_many_rows_are_batched_only_for_a_large_matrix(rows, width, is_batched):
+    def run(xs, w):
+        return lax.scan(lambda h, x: (h // 2 + x @ w, None), xs[0], xs)[0]
+
+    entry = Compiled(run, whole(STEPS, rows, width), whole(width, width)).check().compilation.thunks.thunks
+    assert any(isinstance(x, KernelThunk) and x.is_matrix_product for x in entry.thunks) == is_batched
+
+
 def test_an_input_that_is_joined_to_the_state_is_multiplied_apart():
     flops = flops_in_the_loop(lambda h, xs, i, w: jnp.concatenate([xs[i, :, :WIDTH], h % 3], 1) @ w)
     assert 0 < flops < 3 * ROWS * WIDTH * WIDTH

@@ -80,8 +80,12 @@ def test_columns_of_a_state_are_stored_as_rows(step, trips, is_turned):
     def run(first):
         return lax.fori_loop(0, trips, step, jnp.pad(first[..., None], ((0, 0), (0, 0), (0, 89))))
 
-    compiled = Compiled(run, whole(7, 9)).check()
-    assert {(90, 7, 9) in state for state in states(compiled)} == {is_turned}
+    compiled = Compiled(run, whole(14, 13)).check()
+    assert {(90, 14, 13) in state for state in states(compiled)} == {is_turned}
+
+
+def test_short_columns_stay_beside_a_product_along_long_rows():
+    assert (70, 90) in states(Compiled(lambda x: lax.fori_loop(0, 10, arnoldi, x), whole(70, 90)).check())[0]
 
 
 def test_a_batch_of_bases_is_turned_beside_a_state_that_the_condition_reads():

@@ -261,6 +261,7 @@ def test_cholesky_clears_the_other_triangle_and_fails_as_nan(type, dtype, n, low
         ("f32", "f4", 9, 1, "false"),
         ("f32", "f4", 49, 1, "false"),
         ("f64", "f8", 53, 43, "false"),
+        ("f32", "f4", 50, 3, "true"),
         ("c64", "c8", 4, 3, "false"),
     ],
 )

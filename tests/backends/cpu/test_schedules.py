@@ -7,7 +7,11 @@ import pytest
 from jax import lax
 from support.compiled import Compiled, normal, whole
 
+import fusel
 from fusel.backends.cpu import nests
+from fusel.backends.cpu.backend import CpuBackend
+from fusel.backends.cpu.machine import choose_cpu
+from fusel.compiler.compilation import Compilation
 
 
 def convolve(x, kernel, layout=("NHWC", "HWIO", "NHWC"), stride=1, **options):
@@ -115,3 +119,20 @@ def test_a_factor_with_long_rows_is_fetched_ahead_down_its_columns(columns, is_f
     caches = (32 << 10, 64 << 10, 128 << 10)
     Compiled(lambda x, y: x.T @ y, whole(40, columns), whole(40, 64), cache_bytes=caches).check()
     assert bool(fetches) == is_fetched
+
+
+def test_rows_along_several_axes_share_a_packed_factor_as_those_along_one_do():
+    def tasks(*dims):
+        lowered = jax.jit(jnp.matmul).lower(jax.ShapeDtypeStruct(dims, "f4"), jnp.zeros((128, 512)))
+        compilation = Compilation(
+            fusel.parse(lowered.as_text()), CpuBackend(), choose_cpu("x86_64", "znver5")
+        )
+        return compilation.catalog.find(compilation.optimized.entry.root, 1).kernel.phases[0].tasks
+
+    assert tasks(4, 30, 30, 128) <= tasks(3600, 128)
+
+
+@pytest.mark.parametrize(("count", "copied"), [(65, 2), (100, 72)])
+def test_a_concatenation_just_past_the_limit_copies_few_pieces_twice(count, copied):
+    compiled = Compiled(lambda x: jnp.concatenate([x + k for k in range(count)]), whole(256)).check()
+    assert compiled.arena_bytes <= copied * 1024

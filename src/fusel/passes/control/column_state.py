@@ -19,7 +19,10 @@ from fusel.passes.rewrite import rule
 
 Item = TypeVar("Item")
 _FEWEST_BYTES = 16 << 10  # A smaller array stays in the nearest cache, where strides cost little.
-_SHORTEST_COLUMN = 32
+_SHORTEST_COLUMN = 64
+_LONG_COLUMN = (
+    512  # A product is quickest along a side that is clearly the longer, unless both are this long.
+)
 _TRANSPOSED_PER_STRIDED = 4  # Elements that can be moved, at both ends of the loop, for one that is spared.
 
 
@@ -94,9 +97,10 @@ class _Uses:
         long = [part for part in parts if part.element_count >= _SHORTEST_COLUMN]
         if not long or array.array.dims[-1] == 1 or any(part.dims[-1] > 1 for part in long):
             return False
+        if self.factors:  # Beside a product on every trip, two transposes in all are little.
+            return max(part.element_count for part in long) >= min(2 * array.array.dims[-1], _LONG_COLUMN)
         spared = (trip_count(loop) or 0) * sum(part.element_count for part in long)
-        # Beside a product on every trip, two transposes in all are little.
-        return bool(self.factors) or spared * _TRANSPOSED_PER_STRIDED >= array.array.element_count
+        return spared * _TRANSPOSED_PER_STRIDED >= array.array.element_count
 
     def turn(self) -> None:
         shape = self.versions[0].array

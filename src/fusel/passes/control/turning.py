@@ -21,7 +21,7 @@ from fusel.passes.rewrite import rule
 _FEWEST_TRIPS, _FEWEST_COLUMNS = 4, 8
 _MOST_BYTES = 512 << 10  # The loop may need it both ways, and both have to stay in cache.
 _LONGEST_SUM = 192  # For one row. Beside a longer one, adding up its lanes costs little.
-_VECTOR_BYTES, _SHORT_ROW_BYTES = 64, 256
+_VECTOR_BYTES, _SHORT_ROW_BYTES = 64, 128
 
 
 @rule(ops.WHILE)

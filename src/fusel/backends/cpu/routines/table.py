@@ -43,7 +43,7 @@ def _linear_algebra_kernel(instruction: Instruction, target: Target) -> Kernel:
         return batched_kernel(call, target)
     if is_small(call):
         return small_kernel(call, target)
-    if solves_in_strips(call, target):
+    if solves_in_strips(call):
         return substitution_kernel(call, target)
     if factors_in_strips(call):
         return cholesky_kernel(call, target)

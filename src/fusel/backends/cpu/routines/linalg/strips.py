@@ -34,7 +34,7 @@ class Strip:
     def subtract_earlier_rows(self, top: Value) -> None:
         """From the block that starts at `top`, if that is past row 0."""
         f, size = self.f, self.type.element_bytes
-        vector = self.type.vector(f.unit.target.vector_bytes // size)
+        vector = self.type.vector(min(self.type.lanes, f.unit.target.vector_bytes // size))
         columns = range(0, self.type.lanes, vector.lanes)
         with f.when(top > 0):
             places = [self.row(top + n) for n in range(self.rows)]

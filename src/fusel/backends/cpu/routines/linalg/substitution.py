@@ -11,7 +11,7 @@ from fusel.loops.kernel import Frame, Kernel
 from fusel.loops.linalg.members import member_buffers
 from fusel.loops.linalg.rows import Index
 from fusel.loops.linalg.triangles import Triangle
-from fusel.loops.sizes import ceiling
+from fusel.loops.sizes import ceiling, power_of_two_floor
 from fusel.loops.steps import phase_over
 from fusel.native.builder import Builder
 from fusel.native.target import Target
@@ -22,16 +22,17 @@ _REGISTERS_PER_VECTOR = 8  # Of a strip: one for each row of a block, and a few 
 _ROW_CYCLES = 60  # To copy a row of a strip in and out, and to divide it.
 
 
-def solves_in_strips(call: LapackCall, target: Target) -> bool:
+def solves_in_strips(call: LapackCall) -> bool:
     if call.routine != "trsm" or call.dtype.is_complex:
         return False
     triangle = Triangle(call)
-    return triangle.order > MOST_ROWS and triangle.systems * call.dtype.byte_size >= target.vector_bytes
+    return triangle.order > MOST_ROWS and triangle.systems > 1
 
 
 def substitution_kernel(call: LapackCall, target: Target) -> Kernel:
-    triangle, lanes = Triangle(call), target.vector_bytes // call.dtype.byte_size
+    triangle = Triangle(call)
     order, systems = triangle.order, triangle.systems
+    lanes = min(target.vector_bytes // call.dtype.byte_size, power_of_two_floor(systems))
     choices = range(1, min(target.vector_registers // _REGISTERS_PER_VECTOR, systems // lanes) + 1)
     vectors = min(choices, key=lambda n: ceiling(systems, n * lanes) * (n + 1))  # Each also loads the matrix.
     strip = storage_type(call.dtype).vector(vectors * lanes)
