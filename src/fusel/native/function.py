@@ -374,6 +374,10 @@ class Function:
         """So that the loops around this point poll in time: by default on every trip."""
         self.region.unwritten += instructions
 
+    def close(self) -> None:
+        """No more is written. Its values refer to it, and would otherwise wait for the cycle collector."""
+        self._numbered.clear()
+
     def body_text(self) -> str:
         end = "ret void" if self.result is None else "unreachable"
         return "\n".join([*self._stack_slots, *self._body.lines, end])

@@ -59,6 +59,7 @@ class Unit:
         return Builder(self, "", parameters, result)
 
     def settle(self, function: Builder, *, is_exported: bool = False) -> str:
+        function.close()
         function.name = ("cold" if function.is_cold else "hot") + _digest(
             self._definition(function, is_exported=True).encode()
         )

@@ -154,27 +154,16 @@ class Tiling(NamedTuple):
 
 def choose_tiling(members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> Tiling:
     """`private` names the arrays that nothing outside the group reads, which exist only a tile at a time."""
-    return _group(members, private, cpu).best
+    return _Group(members, private, cpu).best
 
 
 def final_tiling(members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> Tiling:
     """The same, with more tasks where they cost little. Fusion need not ask this of all that it tries."""
-    return _group(members, private, cpu).finest()
-
-
-def _group(members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> "_Group":
-    arrays = dict.fromkeys([key for member in members for key in member.operands + member.results])
-    number = dict(zip(arrays, range(len(arrays)), strict=True)).__getitem__
-    plain = [
-        Member(m.lowered, (*map(number, m.operands),), (*map(number, m.results),), m.axes) for m in members
-    ]
-    question, notes = (tuple(plain), frozenset(map(number, private)), cpu), members[0].lowered.notes
-    group: _Group | None = notes.get(question)  # The layers of a model ask the same again and again.
-    return group or notes.setdefault(question, _Group(*question))
+    return _Group(members, private, cpu).finest()
 
 
 class _Group:
-    def __init__(self, members: tuple[Member, ...], private: frozenset[Hashable], cpu: Cpu) -> None:
+    def __init__(self, members: Sequence[Member], private: set[Hashable], cpu: Cpu) -> None:
         self.cpu, self.private = cpu, private
         self.stages = stages = [(member, profile_stage(member.lowered, cpu)) for member in members]
         self.revisited = 0  # Bytes that a later stage of the same tile touches again.

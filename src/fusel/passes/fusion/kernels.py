@@ -60,7 +60,7 @@ class _KernelFormer:
         self.returned = {array_key(computation.root)}
         self.refusals: dict[tuple[_Group, _Group, ArrayKey], str] = {}
         self.groups: dict[Instruction, _Group] = {}
-        self.is_large = cache(lambda called: self.model.is_large(lower(called)))
+        self.is_large = cache(lambda called: forms.model.is_large(lower(called)))
 
     def run(self, outliner: Outliner, reasons: Reasons) -> bool:
         if len(self.stages) < 2 or not any(map(self._is_large, self.stages)):
