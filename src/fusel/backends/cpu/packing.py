@@ -28,6 +28,7 @@ from fusel.loops.transform import merge_axes
 from fusel.loops.words import in_words
 
 _LONGEST_WIDENING = 8  # Instructions between the stored weights and the product.
+_STORED = (ops.WEIGHT, ops.PARAMETER)
 _KEEPING_UP = 1.25  # The price of a block that waits for its accumulators is that much too high.
 
 
@@ -82,15 +83,15 @@ def _panel_width(product: Instruction, side: int, cpu: Cpu) -> int | None:
     option.fixed -= option.packing
     best, unpacked = best_block(option, repeats=1), choose_schedule(stage, cpu, repeats=1)
     pays = unpacked.vector is column or best.cost / cpu.issue_width < unpacked.cycles
-    if (byte_size := factor.value.array.byte_size) > cpu.trusted_bytes[1] and option.costs.reuse(
-        weights
-    ) == 1:
-        # Such a product waits for its weights. A panel is its least task, and narrow ones keep up as well.
-        option.panel_width = 2 * option.lanes
+    byte_size = factor.value.array.byte_size
+    if byte_size > cpu.trusted_bytes[1] and option.costs.reuse(weights) == 1:  # It waits for its weights.
+        is_streamed = unpacked.vector in stage.reduced and not unpacked.packed
+        if is_streamed and byte_size > cpu.cache_bytes[-1] and factor.value.op in _STORED:
+            return None  # It reads them in order already, and an embedding would be held twice.
+        option.panel_width = 2 * option.lanes  # A panel is its least task, and narrow ones keep up as well.
         narrow = best_block(option, repeats=1)
-        best = (
-            narrow if narrow.cost / cpu.issue_width <= _KEEPING_UP * byte_size * cpu.byte_cycles[2] else best
-        )
+        keeps_up = narrow.cost / cpu.issue_width <= _KEEPING_UP * byte_size * cpu.byte_cycles[2]
+        best = narrow if keeps_up else best
     return best.block[column] if pays else None
 
 
