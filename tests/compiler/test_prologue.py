@@ -15,7 +15,11 @@ from fusel.compiler.compilation import Compilation
 from fusel.compiler.driver import compile_module
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.dtype import DType
+from fusel.hlo.shape import Shape
 from fusel.hlo.tolerance import mismatch
+from fusel.runtime.lowlevel.library import native_runtime
+from fusel.runtime.warming import warming
 
 W, X = whole(40, 50), whole(40, 50, seed=1)
 
@@ -112,3 +116,15 @@ def test_fixed_parameters_are_prepared_again_for_other_arrays(padding_pass):
 
 def test_a_jitted_closure_gets_a_prologue(padding_pass):
     assert np.array_equal(fusel.jit(lambda x: x - W)(X), X - W)
+
+
+def test_the_memory_for_a_prologue_is_fetched_ahead_within_the_heaps_limit(monkeypatch):
+    runtime, shape = native_runtime(), Shape(DType.F32, (5 << 20,))
+    monkeypatch.setattr(runtime, "idle_limit", runtime.idle_bytes + 3 * shape.byte_size)
+    touch, spans = runtime.touch, []
+    monkeypatch.setattr(runtime, "touch", lambda *given: (spans.append(given[1]), touch(*given)))
+    with warming([shape] * 5):
+        pass
+    idle = runtime.idle_bytes
+    results = [runtime.empty(shape) for _ in range(2)]
+    assert spans == [2] and idle - runtime.idle_bytes == sum(each.nbytes for each in results)

@@ -1,7 +1,7 @@
 """One module on its way to machine code, for any backend. Each stage is computed when it is first needed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ from fusel.planning.order import Schedule
 from fusel.planning.tallies import add_tallies
 from fusel.planning.thunks import ThunkProgram, emit_thunks
 from fusel.runtime.tallies import Tallies
+from fusel.runtime.warming import warming
 
 _PROLOGUE_CALLS = 0.01
 
@@ -139,10 +140,13 @@ class Compilation:
         """Ready to be loaded, for a module without fixed parameters."""
         return self.unbound(is_stepped=is_stepped).bind(self.optimized.weights)
 
-    def unbound(self, *, is_stepped: bool = False) -> Unbound:
+    def unbound(self, *, is_stepped: bool = False, is_run_next: bool = False) -> Unbound:
+        """For a program that `is_run_next`, another thread gets the memory for its prologue's results."""
         with show_progress(self.source.name) as progress:
             progress.stage = "simplifying and fusing"
-            with self._start_prologue() as prologue:  # LLVM has it while the main program is fused.
+            made = self.split.module.entry.root.shape.leaves if is_run_next and self.split else ()
+            # LLVM has the prologue while the main program is fused.
+            with warming(made) if made else nullcontext(), self._start_prologue() as prologue:
                 code = self.code(is_stepped=is_stepped)
                 progress.stage = "writing kernels"
                 with self._start(code) as main:

@@ -81,7 +81,7 @@ def compile_text(
         module = source()
         if module.weights:
             return _compile_lifted(module, backend, threads, callbacks)
-        entry.store(code := _generate(module, backend))
+        entry.store(code := _generate(module, request))
     return _load(code, (), request)
 
 
@@ -103,7 +103,7 @@ def _compile_lifted(
         return WATCHERS[0].compile(request)
     entry = _entry(partial(digest_module, module), backend)
     if (code := entry.fetch()) is None:
-        entry.store(code := _generate(module, backend))
+        entry.store(code := _generate(module, request))
     return _load(code, module.weights, request)
 
 
@@ -113,10 +113,12 @@ def _entry(digest: Callable[[], bytes], backend: Backend[Any]) -> Entry:
 
 
 @collector_paused()
-def _generate(module: Module, backend: Backend[Any]) -> Unbound:
+def _generate(module: Module, request: Request) -> Unbound:
     from fusel.compiler.compilation import Compilation
 
-    return Compilation(module, backend, backend.machine()).unbound()
+    backend = request.backend
+    native_runtime(cached_object)
+    return Compilation(module, backend, backend.machine()).unbound(is_run_next=request.threads > 1)
 
 
 def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:

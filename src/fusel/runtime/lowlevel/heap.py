@@ -9,7 +9,7 @@ from enum import IntEnum
 from fusel.native.abi import ALIGNMENT
 from fusel.native.builder import Builder
 from fusel.native.system_calls import system_calls
-from fusel.native.types import POINTER, S32, S64
+from fusel.native.types import POINTER, S32, S64, U8
 from fusel.native.unit import Unit
 from fusel.native.value import Value
 from fusel.runtime.lowlevel.foreign import (
@@ -28,6 +28,7 @@ from fusel.runtime.lowlevel.foreign import (
 from fusel.runtime.lowlevel.symbols import (
     HEAP_WORDS,
     NEW_ARRAY,
+    TOUCH,
     Heap,
     Import,
 )
@@ -38,7 +39,7 @@ _TRIM = "fusel_trim"
 _OBTAIN = "fusel_obtain"
 _RELEASE_CAPSULE = "fusel_release_capsule"
 
-_HUGE_PAGE_BYTES = 2 << 20
+_PAGE_BYTES, _HUGE_PAGE_BYTES = 4096, 2 << 20
 # Large blocks would all start at one offset in a page, and so compete for the same cache sets.
 _STAGGERED_BYTES = 128 << 10
 _STAGGER_STEP = 4096 + 5 * ALIGNMENT
@@ -62,6 +63,7 @@ def write_heap(unit: Unit) -> None:
     f = unit.define(_RELEASE_CAPSULE, [POINTER])
     f.call(RELEASE, None, f.call("PyCapsule_GetPointer", POINTER, f.parameters[0], null(f)))
     _write_new_array(unit.define(NEW_ARRAY, [POINTER, POINTER, S64, POINTER, S64], POINTER, is_exported=True))
+    _write_touch(unit.define(TOUCH, [POINTER, S64, POINTER], is_exported=True))
 
 
 def _write_allocate(f: Builder) -> None:
@@ -155,3 +157,14 @@ def _wrap(f: Builder, array_type: Value, dtype: Value, rank: Value, dims: Value,
     constructor = pointer_to(f, Import.NEW_FROM_DESCR)
     flags = c_int(f, C_CONTIGUOUS | ALIGNED | WRITEABLE)
     return f.call(constructor, POINTER, array_type, dtype, rank.to(S32), dims, null(f), block, flags, null(f))
+
+
+def _write_touch(f: Builder) -> None:
+    """It needs no GIL."""
+    spans, count, stop = f.parameters
+    with f.loop(0, count) as number:
+        start, byte_size = f.load(POINTER, spans, number * 2), f.load(S64, spans, number * 2 + 1)
+        with f.loop(0, byte_size, _PAGE_BYTES) as offset:
+            with f.when(f.atomic_load(S32, stop, "monotonic").ne(0)):
+                f.ret()
+            f.store(f.constant(U8, 0), start, offset)

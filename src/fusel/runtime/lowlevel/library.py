@@ -30,6 +30,7 @@ from fusel.runtime.lowlevel.symbols import (
     SHIM,
     SHIM_AT,
     TIMED_PARALLEL_FOR,
+    TOUCH,
     WATCH_WORDS,
     Heap,
     Import,
@@ -87,6 +88,7 @@ class NativeRuntime:
         self.large_stack_address = self._library.address(ON_LARGE_STACK)
         launch = ctypes.CFUNCTYPE(_INTEGER, _POINTER, _POINTER, _POINTER, _INTEGER, _POINTER, _INTEGER)
         self.timed_parallel_for = launch(self._library.address(TIMED_PARALLEL_FOR))
+        self.touch = ctypes.CFUNCTYPE(None, _POINTER, _INTEGER, _POINTER)(self._library.address(TOUCH))
 
     def make_builtin(
         self, interface: Interface, binding: Binding, is_donating: bool = False, shim: str = SHIM

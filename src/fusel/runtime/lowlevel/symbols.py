@@ -6,6 +6,7 @@ from fusel.runtime.lowlevel.foreign import LINE_WORDS
 from fusel.runtime.resources import MAX_THREADS
 
 NEW_ARRAY = "fusel_new_array"  # PyObject *(array_type, dtype, rank, dims, byte_size)
+TOUCH = "fusel_touch"  # void (spans, count, stop): writes to each page of (address, size), until *stop.
 SHIM = "fusel_shim"  # A METH_FASTCALL | METH_KEYWORDS function; `describe_call` gives its `self`.
 # The same for a caller that has the memory: it takes the addresses of the lists of inputs and of outputs.
 SHIM_AT = "fusel_shim_at"
@@ -17,6 +18,7 @@ ON_LARGE_STACK = "fusel_on_large_stack"
 ADOPT = "fusel_adopt_child"  # void (void), after a fork.
 COPY_KERNEL = "fusel_copy"  # Its three "buffers" are the source, the destination and the number of bytes.
 EXPORTS = (
+    TOUCH,
     NEW_ARRAY,
     SHIM,
     SHIM_AT,

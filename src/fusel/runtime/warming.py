@@ -1,0 +1,42 @@
+"""Gets memory from the system on a core that would be idle. A fresh gigabyte can take a second in a VM."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from fusel.errors import OutOfMemoryError
+from fusel.hlo.dtype import Array
+from fusel.hlo.shape import Shape
+from fusel.runtime.lowlevel.library import native_runtime
+
+_LEAST_BYTES = 16 << 20
+_FULLEST = 0.8  # A block is up to a quarter larger than its array.
+
+
+@contextmanager
+def warming(shapes: Iterable[Shape]) -> Iterator[None]:
+    """Afterwards the heap has idle blocks for as many of these arrays as its limit allows."""
+    runtime, arrays = native_runtime(), list[Array]()
+    room = (runtime.idle_limit - runtime.idle_bytes) * _FULLEST
+    with suppress(OutOfMemoryError):
+        for shape in shapes:
+            if (room := room - shape.byte_size) >= 0:
+                arrays.append(runtime.empty(shape))
+    spans = np.array([(array.ctypes.data, array.nbytes) for array in arrays], np.uint64)
+    stop = np.zeros(1, np.int32)
+
+    def touch(held: list[Array]) -> None:
+        runtime.touch(spans.ctypes.data, len(held), stop.ctypes.data)
+
+    thread = threading.Thread(target=touch, args=[arrays], name="fusel-warming", daemon=True)
+    if sum(array.nbytes for array in arrays) >= _LEAST_BYTES:
+        with suppress(RuntimeError):  # No thread is to be had.
+            thread.start()
+    try:
+        yield
+    finally:
+        stop[0] = 1
+        if thread.is_alive():
+            thread.join()
