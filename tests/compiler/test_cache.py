@@ -48,9 +48,9 @@ def folder(tmp_path, monkeypatch):
 def compiles(monkeypatch):
     done, image = [], Compilation.unbound
 
-    def counted(self, is_stepped=False):
+    def counted(self, is_stepped=False, **options):
         done.extend([] if is_stepped else [self])
-        return image(self, is_stepped=is_stepped)
+        return image(self, is_stepped=is_stepped, **options)
 
     monkeypatch.setattr(Compilation, "unbound", counted)
     return done

@@ -96,7 +96,7 @@ def test_a_loaded_program_can_be_profiled_and_saved_again(saved):
 )
 def test_another_cpu_or_release_compiles_the_stored_hlo(saved, monkeypatch, change):
     compiles, image = [], Compilation.unbound
-    monkeypatch.setattr(Compilation, "unbound", lambda self: compiles.append(self) or image(self))
+    monkeypatch.setattr(Compilation, "unbound", lambda self, **_: compiles.append(self) or image(self))
     monkeypatch.setattr(*change)
     assert looks_up(fusel.load_executable(saved))
     assert len(compiles) == 1

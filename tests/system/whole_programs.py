@@ -73,7 +73,7 @@ def test_a_second_compile_comes_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEL_CACHE", "1")
     monkeypatch.setenv("FUSEL_CACHE_DIR", str(tmp_path))
     fusel.compile(LAYER)
-    monkeypatch.setattr(Compilation, "unbound", lambda *_: pytest.fail("it was compiled again"))
+    monkeypatch.setattr(Compilation, "unbound", lambda *_, **__: pytest.fail("it was compiled again"))
     assert np.array_equal(fusel.compile(LAYER)(X), X @ ROWS)
 
 
