@@ -123,7 +123,7 @@ def test_the_memory_for_a_prologue_is_fetched_ahead_within_the_heaps_limit(monke
     monkeypatch.setattr(runtime, "idle_limit", runtime.idle_bytes + 3 * shape.byte_size)
     touch, spans = runtime.touch, []
     monkeypatch.setattr(runtime, "touch", lambda *given: (spans.append(given[1]), touch(*given)))
-    with warming([shape] * 5):
+    with warming(runtime, [shape] * 5):
         pass
     idle = runtime.idle_bytes
     results = [runtime.empty(shape) for _ in range(2)]

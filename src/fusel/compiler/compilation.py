@@ -1,7 +1,7 @@
 """One module on its way to machine code, for any backend. Each stage is computed when it is first needed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.protocol import Backend, Code
 from fusel.compiler.pipeline import fusing_passes, loop_passes, lowering_passes
 from fusel.compiler.progress import show_progress
+from fusel.compiler.store.cache import cached_object
 from fusel.compiler.store.kept_objects import KeptObjects
 from fusel.compiler.unbound import Prologue, Unbound
 from fusel.compiler.weights import lift_weights
@@ -25,6 +26,7 @@ from fusel.planning.forks import plan_forks
 from fusel.planning.order import Schedule
 from fusel.planning.tallies import add_tallies
 from fusel.planning.thunks import ThunkProgram, emit_thunks
+from fusel.runtime.lowlevel.library import native_runtime
 from fusel.runtime.tallies import Tallies
 from fusel.runtime.warming import warming
 
@@ -140,13 +142,17 @@ class Compilation:
         """Ready to be loaded, for a module without fixed parameters."""
         return self.unbound(is_stepped=is_stepped).bind(self.optimized.weights)
 
+    def _warming(self) -> AbstractContextManager[None]:
+        if self.split is None:
+            return nullcontext()
+        return warming(native_runtime(cached_object), self.split.module.entry.root.shape.leaves)
+
     def unbound(self, *, is_stepped: bool = False, is_run_next: bool = False) -> Unbound:
         """For a program that `is_run_next`, another thread gets the memory for its prologue's results."""
         with show_progress(self.source.name) as progress:
             progress.stage = "simplifying and fusing"
-            made = self.split.module.entry.root.shape.leaves if is_run_next and self.split else ()
             # LLVM has the prologue while the main program is fused.
-            with warming(made) if made else nullcontext(), self._start_prologue() as prologue:
+            with self._warming() if is_run_next else nullcontext(), self._start_prologue() as prologue:
                 code = self.code(is_stepped=is_stepped)
                 progress.stage = "writing kernels"
                 with self._start(code) as main:

@@ -117,7 +117,6 @@ def _generate(module: Module, request: Request) -> Unbound:
     from fusel.compiler.compilation import Compilation
 
     backend = request.backend
-    native_runtime(cached_object)
     return Compilation(module, backend, backend.machine()).unbound(is_run_next=request.threads > 1)
 
 

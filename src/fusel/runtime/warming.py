@@ -9,16 +9,16 @@ import numpy as np
 from fusel.errors import OutOfMemoryError
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Shape
-from fusel.runtime.lowlevel.library import native_runtime
+from fusel.runtime.lowlevel.library import NativeRuntime
 
 _LEAST_BYTES = 16 << 20
 _FULLEST = 0.8  # A block is up to a quarter larger than its array.
 
 
 @contextmanager
-def warming(shapes: Iterable[Shape]) -> Iterator[None]:
+def warming(runtime: NativeRuntime, shapes: Iterable[Shape]) -> Iterator[None]:
     """Afterwards the heap has idle blocks for as many of these arrays as its limit allows."""
-    runtime, arrays = native_runtime(), list[Array]()
+    arrays: list[Array] = []
     room = (runtime.idle_limit - runtime.idle_bytes) * _FULLEST
     with suppress(OutOfMemoryError):
         for shape in shapes:
