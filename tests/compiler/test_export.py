@@ -37,10 +37,13 @@ LIBM = {
     for name in ("fma", "floor", "ceil", "trunc", "rint", "nearbyint", "roundeven")
     for f in ("", "f")
 }
-THREADS = {"clock_gettime", "sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"} | {
+THREADS = {"clock_gettime", "sched_yield", "sched_getcpu"} | {
     f"pthread_{name}"
     for name in (
         "atfork",
+        "self",
+        "getaffinity_np",
+        "setaffinity_np",
         "create",
         "detach",
         "mutex_init",

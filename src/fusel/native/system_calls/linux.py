@@ -1,8 +1,5 @@
 """The calls that only Linux has."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from fusel.native.system_calls.posix import PosixCalls
 from fusel.native.types import S32, S64
 from fusel.native.value import Value
@@ -11,37 +8,49 @@ from fusel.system.arm import EXTENSIONS
 _CLOCK_MONOTONIC, _MADV_HUGEPAGE = 1, 14
 _MASK_WORDS = 16  # C's `cpu_set_t`. With more cores than it holds, the calls fail and change nothing.
 _MASK_BYTES = 8 * _MASK_WORDS
+_THREAD, _IS_STEERED, _USUAL, _NARROWED, _STEERING_WORDS = 0, 1, 2, 2 + _MASK_WORDS, 2 + 2 * _MASK_WORDS
 
 
 class LinuxCalls(PosixCalls):
     _MAP_ANONYMOUS, _O_CLOEXEC = 0x20, 0x80000
 
-    def current_core(self) -> Value:
-        return self.f.call("sched_getcpu", S32).to(S64)
+    def new_steering(self) -> Value:
+        f = self.f
+        steering = f.stack(8 * _STEERING_WORDS)
+        f.fill(steering, 0, 8 * _STEERING_WORDS)
+        f.store(self.thread_id(), steering, _THREAD)
+        return steering
 
-    @contextmanager
-    def away_from(self, core: Value) -> Iterator[None]:
+    def steer_away(self, steering: Value) -> None:
         """In a virtual machine Linux takes a halted core for a busy one.
 
         It then wakes a worker on its waker's core, where the two take turns for milliseconds.
         """
         f = self.f
-        usual, narrowed, found = (f.stack(_MASK_BYTES) for _ in range(3))
+        usual, narrowed = (f.address(steering, start, S64) for start in (_USUAL, _NARROWED))
+        with f.when(f.load(S64, steering, _IS_STEERED).eq(0)), f.when(self._affinity("get", steering, usual)):
+            f.copy(narrowed, usual, _MASK_BYTES)
+            core = f.call("sched_getcpu", S32).to(S64)
+            word = (core >> 6) & (_MASK_WORDS - 1)
+            f.store(f.load(S64, narrowed, word) & ~(self._word(1) << (core & 63)), narrowed, word)
+            # It fails if the thread has no other core.
+            f.store(self._affinity("set", steering, narrowed).to(S64), steering, _IS_STEERED)
 
-        def succeeds(function: str, mask: Value) -> Value:
-            return f.call(function, S32, self._int(0), self._word(_MASK_BYTES), mask).eq(0)
+    def end_steering(self, steering: Value) -> None:
+        f, masks, found = self.f, S64.vector(_MASK_WORDS), self.f.stack(_MASK_BYTES)
+        with (
+            f.when(f.load(S64, steering, _IS_STEERED).ne(0)),
+            f.when(self._affinity("get", steering, found)),
+            # Else someone has chosen its cores meanwhile.
+            f.when(f.all(f.load(masks, found).eq(f.load(masks, steering, _NARROWED)))),
+        ):
+            self._affinity("set", steering, f.address(steering, _USUAL, S64))
+        f.store(self._word(0), steering, _IS_STEERED)
 
-        f.fill(usual, 0, _MASK_BYTES)
-        succeeds("sched_getaffinity", usual)
-        f.copy(narrowed, usual, _MASK_BYTES)
-        word = (core >> 6) & (_MASK_WORDS - 1)
-        f.store(f.load(S64, narrowed, word) & ~(self._word(1) << (core & 63)), narrowed, word)
-        is_narrowed = succeeds("sched_setaffinity", narrowed)  # Not if the thread has no other core.
-        yield
-        with f.when(is_narrowed & succeeds("sched_getaffinity", found)):
-            masks = S64.vector(_MASK_WORDS)
-            with f.when(f.all(f.load(masks, found).eq(f.load(masks, narrowed)))):
-                succeeds("sched_setaffinity", usual)  # Else someone has chosen its cores meanwhile.
+    def _affinity(self, verb: str, steering: Value, mask: Value) -> Value:
+        """Whether it succeeds."""
+        thread = self.f.load(S64, steering, _THREAD)
+        return self.f.call(f"pthread_{verb}affinity_np", S32, thread, self._word(_MASK_BYTES), mask).eq(0)
 
     def nanoseconds(self) -> Value:
         f, moment = self.f, self.f.stack(16)

@@ -1,8 +1,7 @@
 """What each operating system provides to generated code. A method writes its calls into one function."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from fusel.errors import UnsupportedError
 from fusel.native.builder import Builder
@@ -34,14 +33,17 @@ class SystemCalls(ABC):
     def in_forked_child(self, function: Value) -> None:
         """Have every later child of this process call `function()`."""
 
-    def current_core(self) -> Value:
-        """For `away_from`."""
-        return self._word(0)
+    # Where the scheduler needs the hint, a thread that is woken is kept off its waker's core.
 
-    @contextmanager
-    def away_from(self, core: Value) -> Iterator[None]:
-        """Where the scheduler needs the hint, this thread keeps off `core` during the block."""
-        yield
+    def new_steering(self) -> Value:
+        """What the other two need to know of this thread, on its stack."""
+        return self._null
+
+    def steer_away(self, steering: Value) -> None:  # noqa: B027
+        """From the core of the thread that calls this."""
+
+    def end_steering(self, steering: Value) -> None:  # noqa: B027
+        """The thread gets its cores back."""
 
     # Waits. A monitor is a lock and a condition variable, in `MONITOR_WORDS` that start as zeros.
 

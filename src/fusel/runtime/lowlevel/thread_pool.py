@@ -95,7 +95,7 @@ class _Seat(IntEnum):
     IS_STARTED = 3 * LINE_WORDS - 1
 
     IS_ASLEEP = 3 * LINE_WORDS
-    WAKERS_CORE = 3 * LINE_WORDS + 1
+    STEERING = 3 * LINE_WORDS + 1  # Under the monitor's lock, and only while the worker waits.
     MONITOR = 3 * LINE_WORDS + 2
 
 
@@ -244,7 +244,6 @@ def _start_worker(f: Builder, seat: Record, thread: Value) -> None:
     with f.when(seat[_Seat.IS_STARTED].eq(0), is_rare=True):
         system = system_calls(f)
         system.prepare_monitor(seat.address(_Seat.MONITOR))
-        seat[_Seat.WAKERS_CORE] = system.current_core()
         seat[_Seat.IS_STARTED] = system.start_thread(f.symbol(f"@{_WORKER}"), thread.to(POINTER)).to(S64)
 
 
@@ -278,8 +277,9 @@ def _wake_followers(f: Builder, team: _Team, member: Value) -> None:
             with f.when(f.atomic_load(S64, seat.address(_Seat.IS_ASLEEP)).ne(0), is_rare=True):
                 f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
                 system, monitor = system_calls(f), seat.address(_Seat.MONITOR)
-                seat[_Seat.WAKERS_CORE] = system.current_core()
                 system.lock(monitor)
+                with f.when(seat[_Seat.STEERING].ne(0)):
+                    system.steer_away(seat.pointer(_Seat.STEERING))
                 system.unlock(monitor)
                 system.wake_all(monitor)
 
@@ -310,7 +310,7 @@ def _write_worker(f: Builder, locate: _Locate) -> None:
         with f.forever() as loop:
             latest.set(f.call(_SPIN, S64, seat.address(_Seat.SHARE), f.constant(S64, _TAG_MASK), served))
             loop.exit_if(latest.get().ne(served))
-            with f.when(system.nanoseconds() > deadline), system.away_from(seat[_Seat.WAKERS_CORE]):
+            with f.when(system.nanoseconds() > deadline):
                 _sleep(f, seat, served)
         team = _Team(pool, latest.get())
         f.call(_WORK, None, (thread - team.leader) / team.spacing, team.tag)
@@ -318,11 +318,15 @@ def _write_worker(f: Builder, locate: _Locate) -> None:
 
 def _sleep(f: Builder, seat: Record, served: Value) -> None:
     system, monitor = system_calls(f), seat.address(_Seat.MONITOR)
+    steering = system.new_steering()
     system.lock(monitor)
+    seat[_Seat.STEERING] = steering
     with f.forever() as loop:
         f.atomic_store(f.constant(S64, 1), seat.address(_Seat.IS_ASLEEP))
         loop.exit_if((f.atomic_load(S64, seat.address(_Seat.SHARE)) & _TAG_MASK).ne(served))
         system.wait(monitor)
+        system.end_steering(steering)
+    seat[_Seat.STEERING] = 0
     f.atomic_store(f.constant(S64, 0), seat.address(_Seat.IS_ASLEEP))
     system.unlock(monitor)
 
