@@ -140,3 +140,15 @@ def test_a_concatenation_of_many_pieces_is_not_stored_for_one_plain_user():
 def test_concatenations_inside_one_another_get_loops_of_their_own():
     compiled = Compiled(lambda x: jnp.pad(x, 2, "reflect"), whole(50, 50, 50)).check()
     assert len(edges(lower(compiled.compilation.optimized.entry.root.called[0]).stage)) == 2
+
+
+def test_layers_share_their_kernels_though_a_late_pass_builds_a_reducer_for_each():
+    def layers(count):
+        def run(x, *gates):
+            for gate in gates:
+                x = jnp.sort(x @ gate, axis=0)
+            return x
+
+        return Compiled(run, whole(64, 2), *(whole(2, 2, seed=n) for n in range(count))).check()
+
+    assert len({x.kernel for x in layers(5).kernels}) == len({x.kernel for x in layers(2).kernels})

@@ -1,6 +1,7 @@
 """Moves a group of instructions into a computation of their own, called by one fusion."""
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from fusel.hlo.attributes import Fusion, Literal, Parameter, TupleIndex
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import Shape, TupleShape
 from fusel.loops.roots import overwritten_count
+from fusel.passes.duplicates import fingerprint
 
 Reasons = dict[Instruction, list[str]]  # Why each fusion stops where it does.
 
@@ -35,6 +37,7 @@ class Outliner:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Computation] = {}
+        self._fingerprint = cache(fingerprint)  # Late passes build equal reducers, and nothing merges them.
 
     def outline(
         self,
@@ -65,7 +68,10 @@ class Outliner:
         outputs = tuple([numbers[result] for result in results])
         # Plain tuples are hashed and compared without a call of Python's.
         outside = [(s.dtype, s.dims, s.layout) for x in (*operands, *results) for s in x.shape.leaves]
-        inside = [(m.op, m.attrs, m.called, (t := m.shape.leaves[0]).dtype, t.dims) for m in members]
+        inside = [
+            (m.op, m.attrs, m.called and self._callees(m), (t := m.shape.leaves[0]).dtype, t.dims)
+            for m in members
+        ]
         key = (outputs, len(operands), *outside, *sources, *inside)
         computation = self._known.get(key)
         if computation is None:
@@ -81,6 +87,9 @@ class Outliner:
             for n, result in enumerate(results)
         ]
         return Outlined(fusion, results, elements)
+
+    def _callees(self, x: Instruction) -> Hashable:
+        return x.called if x.op is ops.FUSION else tuple(map(self._fingerprint, x.called))
 
 
 def _zeros_like(x: Instruction) -> Instruction:
