@@ -52,6 +52,7 @@ class Compilation:
         self.catalog = KernelCatalog(self.generator)
         self.reasons: Reasons = {}
         self._verify, self._calls = verify, calls
+        self._prologue: Prologue | None = None
 
     @cached_property
     def _lowered(self) -> tuple[Module, Split | None]:
@@ -75,7 +76,7 @@ class Compilation:
     def split(self) -> Split | None:
         return self._lowered[1]
 
-    @cached_property
+    @property
     def prologue(self) -> Prologue | None:
         """It runs in this process, whatever the main program is for."""
         with self._start_prologue() as prologue:
@@ -83,8 +84,8 @@ class Compilation:
 
     @contextmanager
     def _start_prologue(self) -> Iterator[Callable[[], Prologue | None]]:
-        if (split := self.split) is None:
-            yield lambda: None
+        if (split := self.split) is None or self._prologue:
+            yield lambda: self._prologue
             return
         reads = tuple(
             (True, x.number) if isinstance(x, Parameter) else (False, x.weight) for x in split.reads
