@@ -128,3 +128,8 @@ def test_the_memory_for_a_prologue_is_fetched_ahead_within_the_heaps_limit(monke
     idle = runtime.idle_bytes
     results = [runtime.empty(shape) for _ in range(2)]
     assert spans == [2] and idle - runtime.idle_bytes == sum(each.nbytes for each in results)
+
+
+def test_a_compilation_compiles_its_prologue_once():
+    compilation = Compilation(fusel.jit(lambda x: x + jnp.transpose(W)).lower(X.T), CpuBackend())
+    assert compilation.unbound().prologue is compilation.timed()[0].prologue is not None

@@ -94,7 +94,12 @@ class Compilation:
         guessed = tuple(number for number in numbers if number not in self.source.fixed_parameters)
         compilation = Compilation(split.module, CpuBackend(), verify=self._verify, calls=_PROLOGUE_CALLS)
         with compilation._start(compilation.code()) as image:
-            yield lambda: Prologue(image(), reads, guessed)
+
+            def finish() -> Prologue:
+                self._prologue = Prologue(image(), reads, guessed)
+                return self._prologue
+
+            yield finish
 
     @contextmanager
     def _start(self, code: Code) -> Iterator[Callable[[], Any]]:

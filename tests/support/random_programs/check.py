@@ -27,6 +27,7 @@ from fusel.hlo.tolerance import mismatch
 from fusel.hlo.verifier import verify
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
+from fusel.passes.control import column_state
 from fusel.passes.parallel import chunks
 from fusel.passes.parallel.sizes import Choice
 from fusel.runtime.imports import HostCalls, lapack_table
@@ -68,7 +69,7 @@ def _comparisons(case):
         target = replace(target, cold_share=4)
     expected = _observe(lambda host: host.interpret(module, *arguments))
     compilation = Compilation(module, CpuBackend(), target, verify=case.is_stepped)
-    with mock.patch.object(chunks, "choose_size", _any_size) if case.target == "eager" else nullcontext():
+    with _as_if_large() if case.target == "eager" else nullcontext():
         verify(compilation.optimized)
 
     def blame_passes():
@@ -97,6 +98,15 @@ def _comparisons(case):
         image = code.bind(compilation.optimized.weights)
         timed = _observe(lambda host: tallies.profile(image, 3, host.callbacks, *arguments).result)
         yield "a profile changes the result", _difference(timed, alone, is_exact=True)
+
+
+@contextmanager
+def _as_if_large():
+    with (
+        mock.patch.object(chunks, "choose_size", _any_size),
+        mock.patch.multiple(column_state, _FEWEST_BYTES=1, _SHORTEST_COLUMN=2, _LONG_COLUMN=2),
+    ):
+        yield
 
 
 @contextmanager
