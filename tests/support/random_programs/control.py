@@ -34,9 +34,27 @@ def _enter(s, shape, bounds):
     return inner, given
 
 
+def column(s, x):
+    """`x` with one column made from another, and at times from a product of all, as in a Krylov solver."""
+    if x.array.rank < 2 or not x.array.element_count:
+        return x
+    *rows, count = dims = x.array.dims
+    corner = [s.full(INDEX, 0)] * len(rows)
+    read, written = (s.indices((), count, DType.S32) for _ in range(2))
+    new = s.emit(ops.DYNAMIC_SLICE, x, *corner, read, attrs=at.DynamicSlice((*rows, 1)))
+    new = elementwise.combine(s, new, s.like(new.shape))
+    if x.array.dtype in (DType.S32, DType.S64) and s.chance(0.6):
+        axis = s.rng.randrange(len(dims))
+        vector, attrs = s.like(x.array.with_dims((dims[axis],))), at.Dot((axis,), (0,))
+        new = s.fit(s.emit(ops.DOT, x, vector, attrs=attrs, shape=x.shape), new.array)
+    return s.emit(ops.DYNAMIC_UPDATE_SLICE, x, new, *corner, written)
+
+
 def _successor(s, old):
     """What takes the place of `old`: itself, another value of its shape, or it changed in place."""
     choice = s.rng.random()
+    if column in s.draft.moves and s.chance(0.7):
+        return column(s, old)
     if choice < 0.12:
         return old
     if choice < 0.35:

@@ -44,6 +44,8 @@ _THEMES = (
     ),
     # Nests that differ only in their trips and strides, on targets that share even small ones.
     _Theme(12, {4000: 3, 40_000: 4, 200_000: 2}, {control.twins: 1}, ["eager", "wide", "narrow", "host"]),
+    # Loops that go through the columns of their state.
+    _Theme(4, {300: 1, 4000: 1}, {control.loop: 3, control.column: 1}, ["eager"]),
     # Work for several threads, on a target that shares however little there is.
     _Theme(15, {60: 2, 300: 4, 1500: 2}, parallel.MOVES, ["eager"] * 5 + ["host"]),
 )

@@ -87,12 +87,12 @@ def batch_norm(s, x):
 
 def fft(s, x):
     if not x.array.dims or 0 in x.array.dims or x.array.element_count > 50_000:
-        return None
+        x = s.fit(x, x.array.with_dims((s.size(6), s.size(70), s.size(70))))
     x, kind = _small(s, x), s.rng.choice(list(at.FftType))
     x = s.emit(
         ops.ADD, x, s.fresh(x.array, is_small=True)
     )  # One lone peak would drown the rest in its rounding.
-    lengths = x.array.dims[-s.rng.choice([1, 1, 1, 2, 3]) :]
+    lengths = x.array.dims[-s.rng.choice([1, 1, 2, 2, 3]) :]
     if kind is at.FftType.IRFFT:
         lengths = (*lengths[:-1], max(1, 2 * lengths[-1] - s.rng.randint(1, 2)))
     if kind is not at.FftType.RFFT:
@@ -103,7 +103,10 @@ def fft(s, x):
 def solve(s, x):
     """With matrices whose diagonals dominate."""
     if x.array.rank < 2 or max(x.array.dims[-2:]) > 100 or x.array.element_count > 20_000:
-        return None
+        x = s.fit(
+            x,
+            x.array.with_dims((s.rng.choice([1, 1, 3]), *s.shuffled([s.rng.randint(40, 200), s.size(100)]))),
+        )
     x, is_left = _small(s, x), s.chance(0.5)
     order = x.array.dims[-2 if is_left else -1]
     square = x.array.with_dims((*x.array.dims[:-2], order, order))
@@ -153,6 +156,6 @@ ENDINGS = {
     rounded_sum: 4,
     complex_function: 1,
     batch_norm: 1,
-    fft: 2.5,
-    solve: 2,
+    fft: 3,
+    solve: 4,
 }
