@@ -26,9 +26,7 @@ class Frame:
     local_space: Value
     lapack_routines: list[str]  # Of the whole program, in the order of the context's table.
     local_bytes: int = 0
-    has_many_products: bool = (
-        False  # Of the whole program, which is then better served by fewer kinds of block.
-    )
+    has_many_products: bool = False  # Of the whole program, which then does with fewer kinds of block.
 
     def local(self, byte_size: int) -> Value:
         """Aligned, uninitialised memory for this task alone."""

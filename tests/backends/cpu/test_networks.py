@@ -157,6 +157,13 @@ def test_a_product_of_one_row_has_a_task_for_each_narrow_panel():
     assert entry.kernel.phases[0].tasks >= 24
 
 
+@pytest.mark.parametrize(("rows", "last_cache", "is_packed"), [(1, 1, False), (1, 32, True), (16, 1, True)])
+def test_a_huge_embedding_is_not_packed_for_one_row(rows, last_cache, is_packed):
+    machine = ZEN | {"cache_bytes": (48 << 10, 1 << 20, last_cache << 20)}
+    logits = with_constants(lambda w, x: x @ w.T, whole(1024, 512), whole(rows, 512), **machine).check()
+    assert (logits.compilation.prologue is not None) == is_packed
+
+
 @pytest.mark.parametrize(("rows", "run", "rank"), [(64, 17, 3), (7, 17, 4), (64, 16, 4)])
 def test_short_runs_of_columns_are_joined_for_many_rows(rows, run, rank):
     compiled = Compiled(

@@ -15,7 +15,7 @@ from fusel.planning.catalog import CatalogEntry
 from fusel.runtime.stepped_image import Launch
 from fusel.runtime.thunks import KernelThunk, SequentialThunk, Thunk
 
-_MANY_PRODUCTS = 4
+_MANY_PRODUCTS = 4  # Distinct kernels. From then on, the general form of a block saves code.
 
 
 class KernelUnit:
@@ -34,9 +34,8 @@ class KernelUnit:
         cycles = sum(phase.cycles * entry.calls for entry in kernels for phase in entry.kernel.phases)
         self.cold_instructions = max(cpu.cold_instructions, cycles * cpu.cold_share / 4)  # In one call.
         self.unit.is_cold = cycles < cpu.cold_instructions / 4 and all(each.repeats <= 1 for each in kernels)
-        self._has_many_products = (
-            sum(bool(x.stages and x.stages.has_product) for x in kernels) >= _MANY_PRODUCTS
-        )
+        products = [entry for entry in kernels if entry.stages and entry.stages.has_product]
+        self._has_many_products = len(products) >= _MANY_PRODUCTS
         self._is_exported = is_exported
         self._launches: dict[tuple[int, int], Launch] = {}
 

@@ -127,9 +127,8 @@ class _Nest:
             return False
         (axis,) = stage.axes
         rest = restrict(stage, {axis: (ZERO + axis.extent - tail, tail)})
-        if tail == axis.extent or not (
-            cold := self._cold_schedule(rest, schedule.over({axis: rest.axes[0]}))
-        ):
+        cold = self._cold_schedule(rest, schedule.over({axis: rest.axes[0]}))
+        if tail == axis.extent or not cold:
             return False
         whole = restrict(stage, {axis: (ZERO, axis.extent - tail)})
         self._call_stores(whole, schedule.over({axis: whole.axes[0]}), may_be_cold=False)

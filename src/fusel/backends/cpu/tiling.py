@@ -248,9 +248,8 @@ class _Group:
         """Of any that is finer, and finds all that it revisits in the nearest cache."""
         cpu, counts = self.cpu, map(ceiling, self.extents, tiling.sizes)
         cycles = self.fixed + traffic_cycles(self.revisited, 0, cpu) + sum(map(mul, self.cuts, counts))
-        return (
-            cycles - sum(self.cuts) + tiling.tasks * cpu.task_cycles * len(self.stages)
-        ) / 2 + cpu.launch_cycles
+        cycles += tiling.tasks * cpu.task_cycles * len(self.stages) - sum(self.cuts)
+        return cycles / 2 + cpu.launch_cycles
 
     def finest(self) -> Tiling:
         """It needs no more code than the best, and has no task that is hardly longer than its launch."""
