@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.compiled import Compiled, normal
+from support.compiled import Compiled, normal, whole
 
 import fusel
 from fusel.backends.cpu.backend import CpuBackend
@@ -68,3 +68,18 @@ def test_scores_that_are_computed_again_are_summed_in_order():
     scores = [x for x in dots if x.array.element_count == 4 * 70 * 70]
     assert scores
     assert all(x.attrs.in_order for x in scores)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        abs,
+        lambda x: x > 0,
+        lambda x: jnp.sort(x + 1)[:, :3],
+        lambda x: (-x.T, x.sum(0), x.max(1)),
+        lambda x: (x.reshape(-1), (2 * x).sum(0)),
+    ],
+)
+def test_a_huge_product_may_be_needed_whole_through_what_is_made_from_it(rest):
+    caches = (32 << 10, 256 << 10, 256 << 10)
+    Compiled(lambda x, y: rest(x @ y.T), whole(300, 8), whole(260, 8), cache_bytes=caches).check()

@@ -110,11 +110,11 @@ class _Axes:
         return found
 
     def summed_by(self, reader: Instruction, x: Instruction) -> frozenset[Axis]:
-        summed = (
-            factors_of(reader)[reader.operands.index(x)].summed
-            if reader.op is ops.DOT
-            else reader.attrs.dimensions
-        )
+        """No axis, for a reader that makes a whole array of it."""
+        if reader.op is ops.DOT:
+            summed = factors_of(reader)[reader.operands.index(x)].summed
+        else:
+            summed = reader.attrs.dimensions if reader.op is ops.REDUCE else ()
         return frozenset(self._find((x, axis)) for axis in summed if x.array.dims[axis] > 1)
 
 
