@@ -152,3 +152,14 @@ def test_layers_share_their_kernels_though_a_late_pass_builds_a_reducer_for_each
         return Compiled(run, whole(64, 2), *(whole(2, 2, seed=n) for n in range(count))).check()
 
     assert len({x.kernel for x in layers(5).kernels}) == len({x.kernel for x in layers(2).kernels})
+
+
+def test_stages_whose_results_are_only_skipped_are_dropped():
+    def function(x):
+        least, _ = lax.reduce(
+            (x * x.min(1, keepdims=True), x), (9e9, 9e9), lambda p, q: tuple(map(lax.min, p, q)), [1]
+        )
+        spread = lax.pad(least[:, None] + x, 1.0, [(0, 0, 1), (0, 0, 0)])
+        return spread[1::2]
+
+    assert len(Compiled(function, whole(300, 200)).check().kernels) == 1

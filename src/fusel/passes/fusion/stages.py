@@ -163,6 +163,9 @@ class _StageFormer:
 
     def _place(self, x: Instruction) -> None:
         uses, is_needed_whole = self.uses[x], x in self.needed_whole
+        if not (uses or is_needed_whole or _is_ordered(x) or x.op is ops.PARAMETER or x.has_effect):
+            self.absorbed.append(x)  # All of it is sliced or padded away, or else all that was made from it.
+            return
         if x in self.inlinable and x.op in (ops.CONSTANT, ops.RESHAPE):
             self.absorbed.append(x)
             self._inline(x)
@@ -173,8 +176,6 @@ class _StageFormer:
             self._need_whole(x.operands, self.position[x])
             return
         self.absorbed.append(x)
-        if not uses and not is_needed_whole and not _is_ordered(x):
-            return  # All of it is sliced or padded away.
         reason = self._reason_to_store(x)
         if reason is None:
             self._inline(x)
