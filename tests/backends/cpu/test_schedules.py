@@ -1,5 +1,7 @@
 """Every schedule, at sizes that leave something over in every loop, for each width of vector."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +138,22 @@ def test_rows_along_several_axes_share_a_packed_factor_as_those_along_one_do():
 def test_a_concatenation_just_past_the_limit_copies_few_pieces_twice(count, copied):
     compiled = Compiled(lambda x: jnp.concatenate([x + k for k in range(count)]), whole(256)).check()
     assert compiled.arena_bytes <= copied * 1024
+
+
+def test_a_product_of_one_term_may_have_a_factor_that_no_cache_holds():
+    caches = (2 << 10, 16 << 10, 16 << 10)
+    formula = partial(
+        lax.conv_general_dilated,
+        window_strides=(1, 1),
+        padding="VALID",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    Compiled(formula, whole(1, 77, 81, 1), whole(1, 1, 1, 64), cache_bytes=caches).check()
+
+
+def test_a_scatter_has_room_for_its_chunks_whatever_the_caches():
+    def scatter(x, places, y):
+        return x.at[places * 2].add(jnp.floor(y / 2))
+
+    places = np.arange(7, dtype=np.int32)[:, None] * 9 + np.arange(95, dtype=np.int32)
+    Compiled(scatter, whole(400), places, whole(7, 95), cache_bytes=(1 << 10,) * 3).check()

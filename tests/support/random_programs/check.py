@@ -149,6 +149,8 @@ def _target(name):
         return choose_cpu(*name.split("/"))
     if name == "eager":
         return replace(host_cpu(), parallel_cycles=60, launch_cycles=3, called_cycles=1)
+    if name == "cramped":  # For all that is done only to arrays that no cache holds.
+        return replace(host_cpu(), cache_bytes=(2 << 10, 16 << 10, 16 << 10), private_bytes=16 << 10)
     if vector_bytes := {"narrow": 16, "wide": 64}.get(name):
         return replace(host_cpu(), vector_bytes=vector_bytes, vector_registers=32, called_cycles=8)
     return host_cpu()

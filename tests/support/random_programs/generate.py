@@ -13,7 +13,7 @@ from fusel.backends.cpu.machine import CPUS
 from fusel.hlo.module import Donation, Module
 from fusel.hlo.shape import Shape
 
-_TARGETS = ["host"] * 3 + ["narrow", "wide", "eager"] + ["named"] * 3
+_TARGETS = ["host"] * 3 + ["narrow", "wide", "eager"] + ["cramped"] * 2 + ["named"] * 3
 _NAMED_CPUS = [f"{architecture}/{name}" for architecture, cpus in CPUS.items() for name in cpus]
 
 
@@ -41,6 +41,14 @@ _THEMES = (
         | {elementwise.binary: 5, movement.reshape: 2, movement.transpose: 2, movement.stencil: 3}
         | {movement.split_and_join: 1, movement.gather: 1, reductions.argmax: 0.5}
         | {products.narrow: 3, products.layer: 1, reductions.total: 2, reductions.first_best: 0.5},
+    ),
+    # Tables of all pairs, which may be computed again rather than stored.
+    _Theme(
+        6,
+        {40_000: 3, 200_000: 1},
+        {products.all_pairs: 3, reductions.normalize: 3, reductions.reduce: 3, products.dot: 3}
+        | {elementwise.binary: 4, movement.transpose: 1, movement.reshape: 1, reductions.argmax: 0.5},
+        ["cramped"],
     ),
     # Nests that differ only in their trips and strides, on targets that share even small ones.
     _Theme(12, {4000: 3, 40_000: 4, 200_000: 2}, {control.twins: 1}, ["eager", "wide", "narrow", "host"]),

@@ -117,6 +117,14 @@ def dense(s, x):
     return _product(s, ops.DOT, [x, y], at.Dot((len(dims) - 1,), (0,)), dims[-1])
 
 
+def all_pairs(s, x):
+    """A product that is far larger than its factors, as the scores of attention are."""
+    side = math.isqrt(s.draft.most_elements)
+    rows, columns, terms = s.rng.randint(side // 2, side), s.rng.randint(side // 2, side), s.size(side // 16)
+    factors = [s.fit(x, x.array.with_dims((rows, terms))), s.like(x.array.with_dims((columns, terms)))]
+    return _product(s, ops.DOT, factors, at.Dot((1,), (1,)), terms)
+
+
 def _divisor(s, count):
     return s.rng.choice([n for n in (2, 3, 4, count, count) if n and count % n == 0] or [1])
 

@@ -54,8 +54,8 @@ class Cpu(Multicore):
 
     @property
     def panel_bytes(self) -> int:
-        """Of a packed operand, which stays in the nearest caches."""
-        return self.cache_bytes[1] // 8
+        """Of a packed operand, which stays in the nearest caches. Blocks need some, whatever those are."""
+        return max(16 << 10, self.cache_bytes[1] // 8)
 
 
 def _arm_core(pipes: int, loads: int, ways: int, first_kib: int, memory_bytes: int = 6) -> dict[str, Any]:

@@ -144,7 +144,9 @@ def next_columns(stage: ir.Stage, schedule: Schedule, cpu: Cpu) -> Iterator[ir.P
 
     The hardware does not follow that. So each step fetches the line that the next block will begin.
     """
-    for load in stage.reduction.terms if stage.reduction and stage.is_product and schedule.shared else ():
+    if not (stage.reduction and stage.reduced and stage.is_product and schedule.shared):
+        return
+    for load in stage.reduction.terms:
         if not isinstance(load, ir.Load) or load.operands or load.buffer.byte_size <= cpu.trusted_bytes[2]:
             continue
         rows = [axis for axis in schedule.inner if load.stride(axis) == 1 and axis in schedule.block]
