@@ -40,7 +40,9 @@ BUGS = {
     "effects": Bug("hlo/module.py", "self.attrs.custom_call_has_side_effect", "False"),
     # Schedules.
     "tail": Bug(
-        "backends/cpu/nests.py", "lane + lanes * (lane >= point.lanes)", "lane + lanes * (lane > point.lanes)"
+        "backends/cpu/blocks.py",
+        "lane + lanes * (lane >= point.lanes)",
+        "lane + lanes * (lane > point.lanes)",
     ),
     "ties": Bug("loops/reducers.py", "first[self._position] <= second", "first[self._position] >= second"),
     "tiles": Bug("backends/cpu/fusions.py", "lives[key].first if key in lives else time", "time"),

@@ -1,6 +1,8 @@
 """A sample of what tools/fuzz.py runs by the thousand, and proof that its checks can fail."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +119,9 @@ def test_a_panel_holds_an_unrolled_axis_that_lies_outside_the_long_one():
     }"""
     arguments = [np.ones(x.array.dims, x.array.dtype.numpy) for x in parse_hlo(text).entry.parameters]
     assert find_fault(Case(text, arguments, target="host", is_stepped=False)) is None
+
+
+def test_every_planted_bug_still_has_its_line():
+    root = Path(__file__).parents[2]
+    for name, bug in runpy.run_path(str(root / "tools/plant_bugs.py"))["BUGS"].items():
+        assert (root / "src/fusel" / bug.path).read_text(encoding="utf-8").count(bug.right) == 1, name
