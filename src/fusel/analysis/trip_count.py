@@ -32,6 +32,11 @@ class LoopTest:
     bound: Instruction  # Has the same value on every trip: a constant, or an operand of the loop.
 
 
+def elements_at(whole: Instruction, index: int) -> list[Instruction]:
+    """The users that take this element out of a tuple."""
+    return [user for user in whole.users if user.op is ops.GET_TUPLE_ELEMENT and user.attrs.index == index]
+
+
 def state_index(x: Instruction) -> int | None:
     """The k of get-tuple-element(parameter, k)."""
     return x.attrs.index if x.op is ops.GET_TUPLE_ELEMENT and x.operands[0].op is ops.PARAMETER else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar
@@ -199,7 +200,7 @@ class Computation:
         seen: set[Instruction] = set()
         for x in self.instructions:
             if not seen.issuperset(x.operands) or x.control_predecessors:
-                return post_order(self.instructions, _predecessors)
+                return post_order(self.instructions, attrgetter("predecessors"))
             seen.add(x)
         return list(self.instructions)
 
@@ -225,10 +226,6 @@ class Computation:
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
-
-
-def _predecessors(x: Instruction) -> tuple[Instruction, ...]:
-    return x.operands + x.control_predecessors if x.control_predecessors else x.operands
 
 
 class Donation(NamedTuple):

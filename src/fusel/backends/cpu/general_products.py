@@ -1,7 +1,7 @@
 """Gives the nests of matrix products one form, so that a network needs one function for each register block.
 
-In that form a nest has one loop around its rows, takes every stride as an argument, may follow another sweep
-and fetches ahead, whether or not a caller needs all that. A program with few products is spared it.
+In that form a nest has one loop around its rows, and takes the distances between them as arguments. A long
+one may also follow another sweep and fetches ahead, needed or not. A program with few products is spared it.
 """
 
 from dataclasses import replace

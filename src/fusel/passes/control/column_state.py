@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from fusel.analysis.trip_count import is_transparent, trip_count
+from fusel.analysis.trip_count import elements_at, is_transparent, trip_count
 from fusel.hlo import attributes as at
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
@@ -128,7 +128,7 @@ def _elements(whole: Instruction, k: int) -> list[Instruction] | None:
     """None if the tuple is also used whole."""
     if any(user.op is not ops.GET_TUPLE_ELEMENT for user in whole.users):
         return None
-    return [user for user in whole.users if user.attrs.index == k]
+    return elements_at(whole, k)
 
 
 def _rotated(items: Sequence[Item]) -> tuple[Item, ...]:

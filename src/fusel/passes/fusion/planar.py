@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from fusel.analysis.trip_count import is_invariant, is_transparent
+from fusel.analysis.trip_count import elements_at, is_invariant, is_transparent
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import AnyShape, Shape
@@ -92,15 +92,13 @@ def _is_plain(loop: Instruction) -> bool:
     return is_transparent(loop) and len(loop.operands[0].users) == 1 and is_unpacked
 
 
-def _elements(whole: Instruction, number: int) -> list[Instruction]:
-    return [user for user in whole.users if user.op is ops.GET_TUPLE_ELEMENT and user.attrs.index == number]
-
-
 def _state_layout(loop: Instruction, number: int, layouts: Layouts) -> Shape | None:
     """For an element that stages make, and that they read again in full."""
     body = loop.called[1]
     following = body.root.operands[number]
-    users = [user for x in _elements(body.parameters[0], number) for user in x.users if user is not body.root]
+    users = [
+        user for x in elements_at(body.parameters[0], number) for user in x.users if user is not body.root
+    ]
     made = [] if is_invariant(loop, number) else [following]
     if not users or not all(can_end_stage(x) and not overwritten_count(x) for x in users + made):
         return None
@@ -118,7 +116,7 @@ def _make_planar(outer: Computation, loop: Instruction, number: int, layout: Sha
         (condition, condition.parameters[0]),
         (body, body.parameters[0]),
     ):
-        for element in _elements(whole, number):
+        for element in elements_at(whole, number):
             computation.replace_uses(element, _copy(computation, element, element.shape))
             element.shape = layout
     for computation, state, given in ((outer, loop.operands[0], None), (body, body.root, kept)):
