@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        import_module("fusel.forks")  # First, in case another thread forks during the imports below.
         if name in ("jax", "runtime", "tf", "torch"):
             return import_module(f"fusel.{name}")
         if name not in __all__:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 from fusel.backends.cpu.backend import CpuBackend
@@ -13,6 +12,7 @@ from fusel.compiler.store.cache import cached_object
 from fusel.compiler.store.kept_objects import KeptObjects
 from fusel.compiler.unbound import Prologue, Unbound
 from fusel.compiler.weights import lift_weights
+from fusel.forks import cached_property
 from fusel.hlo.attributes import Parameter
 from fusel.hlo.module import Module
 from fusel.loops.machine import Machine, Multicore

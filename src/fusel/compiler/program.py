@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from fusel.backends.protocol import Backend, Loaded, Stepped
@@ -14,6 +14,7 @@ from fusel.compiler.store.files import writing
 from fusel.compiler.unbound import Unbound
 from fusel.compiler.watching import PROGRAMS
 from fusel.errors import UnsupportedError
+from fusel.forks import cached_property
 from fusel.runtime.image import Image
 from fusel.runtime.imports import Callback
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fusel.distributed.ordering import Ordering
@@ -12,6 +11,7 @@ from fusel.distributed.plan import GroupPlan
 from fusel.distributed.reachability import Reachability
 from fusel.distributed.structure import Members, Structure
 from fusel.errors import ArgumentError
+from fusel.forks import cached_property
 from fusel.hlo.module import Instruction, Module
 
 if TYPE_CHECKING:

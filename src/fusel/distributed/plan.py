@@ -5,7 +5,6 @@ device that keeps its communication in that order cannot add a deadlock, whateve
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from fusel.distributed.operations import DEVICE_OPS, TRANSFERS
 from fusel.distributed.ordering import Ordering
@@ -13,6 +12,7 @@ from fusel.distributed.partition import AUTOMATIC_NOTICE, is_sharded, manual_par
 from fusel.distributed.structure import Structure
 from fusel.distributed.topology import Topology, choose_topology
 from fusel.errors import ArgumentError, UnsupportedError
+from fusel.forks import cached_property
 from fusel.hlo import ops
 from fusel.hlo.arguments import check_arguments
 from fusel.hlo.dtype import Array

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 
 import numpy as np
 
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Dims
 

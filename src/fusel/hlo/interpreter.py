@@ -5,11 +5,11 @@ each opcode is in `ops/`. No operation changes its operands, so values may be vi
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from fusel.errors import ExecutionError
+from fusel.forks import cached_property
 from fusel.hlo import ops
 from fusel.hlo.arguments import check_arguments, flatten, nest
 from fusel.hlo.dtype import Array

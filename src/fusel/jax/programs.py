@@ -12,7 +12,7 @@ import json
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -26,6 +26,7 @@ from fusel.compiler.store.container import read_container, write_container
 from fusel.compiler.store.image_sections import decode_code, encode_code
 from fusel.compiler.unbound import Unbound
 from fusel.errors import ArgumentError
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.jax import private
 from fusel.jax.shards import Dealing, from_layout, to_layout

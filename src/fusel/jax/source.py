@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlib.mlir import ir
 
 from fusel.compiler.watching import WATCHERS
 from fusel.errors import ArgumentError, UnsupportedError
+from fusel.forks import cached_property
 from fusel.hlo.shape import Dims, Shape
 from fusel.hlo.tiling import Tiling
 from fusel.jax.constants import CONSTANT_TARGET, detach_constants, text_if_small

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
 from typing import Self
 
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.module import Computation, Instruction, post_order
 from fusel.index.expr import ZERO, Expr, Variable

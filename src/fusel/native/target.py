@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, cached_property
+from functools import cache
 
+from fusel.forks import cached_property
 from fusel.native.turns import LLVM_LOCK
 from fusel.system import host
 from fusel.system.arm import BASELINE

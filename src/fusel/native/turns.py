@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from llvmlite.binding import ffi
+
 from fusel.system import host
 
 Result = TypeVar("Result")
@@ -113,7 +115,8 @@ def _work(workers: int) -> None:
 
 
 def _locks() -> list[Any]:
-    return [LLVM_LOCK, *(seat.lock for seat in _seats), _staffing]
+    """The last is llvmlite's own, which its other users, such as Numba, hold during each call."""
+    return [LLVM_LOCK, *(seat.lock for seat in _seats), _staffing, ffi.lib._lock._lock]
 
 
 def _before_fork() -> None:

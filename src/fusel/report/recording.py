@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.backends.cpu.generator import CpuCode
 from fusel.compiler.compilation import Compilation
+from fusel.forks import cached_property
 from fusel.hlo import ops
 from fusel.hlo.module import Computation, Instruction, Metadata, Module, post_order
 from fusel.hlo.places import called_from, is_own

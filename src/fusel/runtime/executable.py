@@ -7,12 +7,13 @@ Any number of threads may call at once, also after a fork.
 import ctypes
 import signal
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from fusel.errors import ArgumentError
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.native.abi import ENTRY_NAME
 from fusel.native.backend import Library

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from fusel.forks import cached_property
 from fusel.hlo.module import Metadata
 from fusel.hlo.places import FileNames
 from fusel.runtime.thunks import (

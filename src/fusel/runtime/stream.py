@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from functools import cached_property, partial
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
@@ -19,6 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array, DType
 from fusel.runtime.device import Library
 from fusel.runtime.events import Event, Timer

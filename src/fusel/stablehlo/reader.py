@@ -8,10 +8,10 @@ import inspect
 import re
 from bisect import bisect
 from collections.abc import Container, Iterator, Mapping
-from functools import cached_property
 from itertools import accumulate, islice
 
 from fusel.errors import FuselError, ParseError, UnsupportedError, VerifyError
+from fusel.forks import cached_property
 from fusel.hlo import limits
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh, parse_mesh

@@ -4,13 +4,13 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
 from fusel.collector import collector_paused
 from fusel.errors import ArgumentError, ExecutionError, UnsupportedError
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.tf.clustering.clusterer import Clusterer
 from fusel.tf.clustering.flags import LEVELS, NOTHING, Flags, environment_flags

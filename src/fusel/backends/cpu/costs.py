@@ -6,10 +6,10 @@ little until they are the limit.
 
 import math
 from collections import defaultdict
-from functools import cached_property
 from typing import NamedTuple
 
 from fusel.backends.cpu.machine import Cpu
+from fusel.forks import cached_property
 from fusel.hlo.dtype import DType
 from fusel.hlo.module import post_order
 from fusel.index.expr import Variable

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from fusel.analysis.likely_weights import likely_weights
@@ -17,6 +16,7 @@ from fusel.backends.cpu.routines.table import routine_for
 from fusel.backends.cpu.tiling import choose_tiling, profile_stage
 from fusel.backends.cpu.winograd import use_winograd
 from fusel.backends.protocol import ObjectStore
+from fusel.forks import cached_property
 from fusel.hlo.module import Instruction, Module
 from fusel.loops import ir
 from fusel.loops.kernel import Routine

@@ -8,13 +8,14 @@ parallel thunk share one more function, which is linked in the same way and laun
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, groupby
 
 from fusel.backends.cpu.kernel_unit import KernelUnit, is_long, return_if_cancelled
 from fusel.backends.cpu.pieces import LONGEST_SEQUENCE, Step, Weight, cut_sequence, weigh_nested
 from fusel.backends.cpu.playlist import Place, play
 from fusel.backends.cpu.tallying import Stopwatch
+from fusel.forks import cached_property
 from fusel.hlo.module import post_order
 from fusel.hlo.nesting import one_level_deeper
 from fusel.native.abi import ENTRY_NAME, ENTRY_PARAMETERS, KERNEL_PARAMETERS, Context, Status, read_context

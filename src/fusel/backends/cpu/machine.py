@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 from fusel.errors import ArgumentError
+from fusel.forks import cached_property
 from fusel.loops.machine import Multicore
 from fusel.native.dot_instructions import BFDOT, DOT_INSTRUCTIONS, VDPBF16PS
 from fusel.native.target import ARCHITECTURES, OperatingSystem, Target, describe_target, host_target

@@ -3,10 +3,10 @@
 import ctypes
 import struct
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array, DType
 from fusel.hlo.shape import Shape
 from fusel.jax.plugin.devices import Client

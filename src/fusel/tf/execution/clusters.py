@@ -5,12 +5,12 @@ Where signatures keep changing and no one program can serve them, it runs as sma
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from fusel.compiler.driver import compile_module
 from fusel.errors import UnsupportedError
+from fusel.forks import cached_property
 from fusel.hlo.module import Module
 from fusel.tf.clustering.constants import Rule, makes_size_of_data, may_defeat_padding
 from fusel.tf.clustering.flags import Flags

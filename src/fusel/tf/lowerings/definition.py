@@ -10,10 +10,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from fusel.errors import FuselError, VerifyError
+from fusel.forks import cached_property
 from fusel.hlo import limits
 from fusel.hlo.build.operand import Operand
 from fusel.hlo.module import Instruction

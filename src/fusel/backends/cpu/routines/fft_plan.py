@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from fusel.backends.cpu.routines.fft_butterflies import constant_table
 from fusel.backends.cpu.routines.fft_complex import Sweep, Transform
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.loops.kernel import Frame, Kernel
 from fusel.loops.sizes import ceiling, power_of_two_floor

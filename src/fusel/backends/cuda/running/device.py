@@ -10,13 +10,13 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 
 import numpy as np
 
 from fusel.backends.cuda.running.cublas import Cublas
 from fusel.backends.cuda.running.driver import Driver, DriverError
 from fusel.backends.cuda.running.pool import MemoryPool
+from fusel.forks import cached_property
 from fusel.hlo.dtype import Array
 from fusel.hlo.shape import Shape
 from fusel.runtime.device import Library
