@@ -130,7 +130,7 @@ def test_checkpoints_of_a_model_share_an_entry_that_holds_no_weights(compiles, f
     (entry,) = entries(folder)
     assert entry.stat().st_size < 50_000
     assert not any(b.tobytes() in path.read_bytes() for path in folder.glob("*/*.fusel"))
-    assert sum(not each.source.name.endswith("prologue") for each in compiles) == 1
+    assert sum(not each.name.endswith("prologue") for each in compiles) == 1
 
 
 def test_texts_that_differ_in_their_weights_share_code_and_keep_their_values(compiles):

@@ -51,22 +51,28 @@ class FixedValues:
         pending: list[tuple[Computation, dict[int, Instruction]]] = [(module.entry, {})]
         while pending:
             computation, given = pending.pop()
-            for x in computation.post_order():
-                self._visit(x, computation, given)
-                pending += _unchanging_operands(x)
+            order = computation.post_order()
+            self._visit(order, computation, given)
+            pending += [each for x in order if x.called for each in _unchanging_operands(x)]
 
-    def _visit(self, x: Instruction, home: Computation, given: dict[int, Instruction]) -> None:
-        index = state_index(x)
-        sources = (given[index],) if index is not None and index in given else x.operands
-        if not all(source in self.sources for source in sources) or x.op in _PLUMBING:
-            return
-        if x.control_predecessors or x.control_successors or not is_pure(x):
-            return
-        if x.op is ops.WEIGHT and x.attrs.weight in self._unprepared:
-            return
-        self.sources[x], self.homes[x] = sources, home
-        if x.op is ops.WEIGHT or not self.fixed.isdisjoint(sources):
-            self.fixed.add(x)
+    def _visit(self, order: list[Instruction], home: Computation, given: dict[int, Instruction]) -> None:
+        known = self.sources
+        for x in order:
+            index = state_index(x) if given else None
+            sources = (given[index],) if index is not None and index in given else x.operands
+            for source in sources:
+                if source not in known:
+                    break
+            else:
+                if self._may_be_fixed(x):
+                    known[x], self.homes[x] = sources, home
+                    if x.op is ops.WEIGHT or not self.fixed.isdisjoint(sources):
+                        self.fixed.add(x)
+
+    def _may_be_fixed(self, x: Instruction) -> bool:
+        if x.op in _PLUMBING or x.control_predecessors or x.control_successors or not is_pure(x):
+            return False
+        return x.op is not ops.WEIGHT or x.attrs.weight not in self._unprepared
 
 
 def _unchanging_operands(x: Instruction) -> list[tuple[Computation, dict[int, Instruction]]]:

@@ -42,12 +42,16 @@ class Compilation:
         *,
         verify: bool = False,
         calls: float = 1,
+        is_given_up: bool = False,
     ) -> None:
-        """With `verify`, the verifier runs after every pass. `module` is left as it is.
+        """With `verify`, the verifier runs after every pass.
 
+        `module` is left as it is, unless it `is_given_up`, with its weights lifted.
         `calls` says how much code the program deserves: how often it will run, beside the usual one.
         """
-        self.source = module
+        self._module, self._is_given_up = module, is_given_up
+        self.name, self._declared, self._donations = module.name, module.fixed_parameters, module.donations
+        self._signature = tuple(x.shape for x in module.entry.parameters), module.entry.root.shape
         self.generator = backend.generator(machine or backend.nominal_machine())
         self.catalog = KernelCatalog(self.generator)
         self.reasons: Reasons = {}
@@ -56,8 +60,9 @@ class Compilation:
 
     @cached_property
     def _lowered(self) -> tuple[Module, Split | None]:
-        module = self.source.clone()
-        lift_weights(module)
+        module = self._module
+        if not self._is_given_up:
+            lift_weights(module := module.clone())
         self._run(lowering_passes(self.generator.machine, self.generator.passes), module)
         return module, split_prologue(module)
 
@@ -91,7 +96,7 @@ class Compilation:
             (True, x.number) if isinstance(x, Parameter) else (False, x.weight) for x in split.reads
         )
         numbers = (number for is_parameter, number in reads if is_parameter)
-        guessed = tuple(number for number in numbers if number not in self.source.fixed_parameters)
+        guessed = tuple(number for number in numbers if number not in self._declared)
         compilation = Compilation(split.module, CpuBackend(), verify=self._verify, calls=_PROLOGUE_CALLS)
         with compilation._start(compilation.code()) as image:
 
@@ -114,14 +119,14 @@ class Compilation:
     @standard_mode()
     def assignment(self) -> Assignment:
         assignment = assign_buffers(
-            Schedule(self.optimized.entry, self.catalog, self._calls, donations=self.source.donations)
+            Schedule(self.optimized.entry, self.catalog, self._calls, donations=self._donations)
         )
         machine = self.generator.machine
         return plan_forks(assignment, machine) if isinstance(machine, Multicore) else assignment
 
     @cached_property
     def thunks(self) -> ThunkProgram:
-        return emit_thunks(self.assignment, self.source.entry)
+        return emit_thunks(self.assignment, *self._signature)
 
     @standard_mode()
     def code(self, *, is_stepped: bool = False) -> Code:
@@ -138,7 +143,7 @@ class Compilation:
     @standard_mode()
     def timed(self) -> tuple[Unbound, Tallies]:
         """Linked code that adds up its own times and counts in its last constant."""
-        with show_progress(self.source.name) as progress:
+        with show_progress(self.name) as progress:
             progress.stage = "compiling for a profile"
             program, tallies = add_tallies(self.thunks, self.estimated_cycles)
             with self._start(self.generator.emit(program, self.catalog, False)) as main:
@@ -155,7 +160,7 @@ class Compilation:
 
     def unbound(self, *, is_stepped: bool = False, is_run_next: bool = False) -> Unbound:
         """For a program that `is_run_next`, another thread gets the memory for its prologue's results."""
-        with show_progress(self.source.name) as progress:
+        with show_progress(self.name) as progress:
             progress.stage = "simplifying and fusing"
             # LLVM has the prologue while the main program is fused.
             with self._warming() if is_run_next else nullcontext(), self._start_prologue() as prologue:

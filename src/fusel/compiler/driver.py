@@ -81,7 +81,7 @@ def compile_text(
         module = source()
         if module.weights:
             return _compile_lifted(module, backend, threads, callbacks)
-        entry.store(code := _generate(module, request))
+        entry.store(code := _generate(module, request, is_given_up=True))
     return _load(code, (), request)
 
 
@@ -113,11 +113,12 @@ def _entry(digest: Callable[[], bytes], backend: Backend[Any]) -> Entry:
 
 
 @collector_paused()
-def _generate(module: Module, request: Request) -> Unbound:
+def _generate(module: Module, request: Request, is_given_up: bool = False) -> Unbound:
     from fusel.compiler.compilation import Compilation
 
     backend = request.backend
-    return Compilation(module, backend, backend.machine()).unbound(is_run_next=request.threads > 1)
+    compilation = Compilation(module, backend, backend.machine(), is_given_up=is_given_up)
+    return compilation.unbound(is_run_next=request.threads > 1)
 
 
 def _load(code: Unbound, weights: Sequence[Array], request: Request) -> Program:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
 
 from typing_extensions import TypeVar
@@ -82,7 +81,7 @@ class Instruction(Generic[Attrs]):
         self.op = op
         self.shape = shape
         self.operands = tuple(operands)
-        self.attrs = cast(Attrs, attrs)
+        self.attrs: Attrs = attrs  # type: ignore[assignment]  # None only where the operation has none.
         self.called = tuple(called)
         self.name = name or op.name
         self.metadata = metadata
@@ -172,14 +171,16 @@ class Computation:
     def remove(self, instruction: Instruction) -> None:
         """Delete an unused instruction. What it ordered by control edges stays ordered."""
         assert not instruction.users and instruction is not self.root, instruction
-        before, after = instruction.control_predecessors, instruction.control_successors
-        for successor in after:
+        before = instruction.control_predecessors
+        for successor in instruction.control_successors:
             successor.drop_control_edge(instruction)
             for predecessor in before + instruction.operands:
                 successor.run_after(predecessor)
         for predecessor in before:
             instruction.drop_control_edge(predecessor)
-        instruction.set_operands(())
+        for operand in instruction.operands:
+            operand.users.pop(instruction, None)
+        instruction.operands = ()
         del self.instructions[instruction]
         attrs = instruction.attrs
         if isinstance(attrs, Parameter) and self._parameters.get(attrs.number) is instruction:
@@ -197,12 +198,28 @@ class Computation:
 
     def post_order(self) -> list[Instruction]:
         """Every instruction, dead ones too, each after its operands and control predecessors."""
-        seen: set[Instruction] = set()
+        return list(self._in_order())
+
+    def _in_order(self) -> dict[Instruction, None]:
+        """Most are in their places already, so only the others are searched from."""
+        order: dict[Instruction, None] = {}
         for x in self.instructions:
-            if not seen.issuperset(x.operands) or x.control_predecessors:
-                return post_order(self.instructions, attrgetter("predecessors"))
-            seen.add(x)
-        return list(self.instructions)
+            for operand in x.operands:
+                if operand not in order:
+                    break
+            else:
+                if not x.control_predecessors:
+                    order[x] = None
+                    continue
+            stack = [(x, iter(x.predecessors))]
+            while stack:
+                for earlier in stack[-1][1]:
+                    if earlier not in order:
+                        stack.append((earlier, iter(earlier.operands + earlier.control_predecessors)))
+                        break
+                else:
+                    order[stack.pop()[0]] = None
+        return order
 
     def clone(self) -> Computation:
         """A copy of this graph that shares the computations it calls."""
@@ -217,7 +234,7 @@ class Computation:
 
     def sort(self) -> None:
         """Store the instructions in `post_order`, which is then quick."""
-        order = dict.fromkeys(self.post_order())
+        order = self._in_order()
         self.instructions.clear()
         self.instructions.update(order)
 

@@ -1,5 +1,7 @@
 """Which devices hold which pieces of an array."""
 
+from functools import cache
+
 import numpy as np
 
 from fusel.errors import VerifyError
@@ -21,15 +23,18 @@ class Tiling:
         # For each device, its piece along each axis and then its term.
         self.places = np.stack(np.unravel_index(np.argsort(devices, None), devices.shape)[:-1], 1)
 
-    @classmethod
-    def replicated(cls, rank: int, device_count: int) -> "Tiling":
-        return cls(np.arange(device_count).reshape(*[1] * (rank + 1), device_count))
+    @staticmethod
+    @cache
+    def replicated(rank: int, device_count: int) -> "Tiling":
+        return Tiling(np.arange(device_count).reshape(*[1] * (rank + 1), device_count))
 
     @property
     def is_replicated(self) -> bool:
         return bool(self.devices.shape[-1] == self.devices.size)
 
     def shard(self, whole: Shape) -> Shape:
+        if self.counts == (1,) * len(whole.dims) and whole.layout is None:
+            return whole
         if len(self.counts) != whole.rank or any(map(int.__mod__, whole.dims, self.counts)):
             raise VerifyError(f"{whole} cannot be cut into {list(self.counts)} equal pieces")
         return whole.with_dims(tuple(map(int.__floordiv__, whole.dims, self.counts)))

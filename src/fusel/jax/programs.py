@@ -142,7 +142,7 @@ class Compiled:
             {
                 n: port.layout
                 for n, port in enumerate(ports)
-                if port.layout != tuple(sorted(port.layout)[::-1])
+                if port.marks and port.layout != tuple(sorted(port.layout)[::-1])
             }
             for ports in (source.parameters, source.results)
         )

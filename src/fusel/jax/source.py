@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fusel.hlo.module import Module
 
 _CALL_TARGET = re.compile(r'stablehlo\.custom_call @"?+([^"(]++)')
+_LAYOUT = re.compile(r"\{([\d,]*+)")
 _INSPECTION_TARGET = "InspectSharding"
 _READ_AS_OPERATIONS = ("mhlo.", "CustomSPMDPartitioning", CONSTANT_TARGET)
 _ANSWERS_TO_JAX = ("tf.aliasing_output", "jax.buffer_donor", "mhlo.layout_mode", "mhlo.memory_kind")
@@ -40,10 +41,11 @@ class Port(NamedTuple):
     @property
     def layout(self) -> Dims:
         """The axes from minor to major. Tiles mean nothing on a CPU."""
-        mode = self.marks["mhlo.layout_mode"].value if "mhlo.layout_mode" in self.marks else ""
-        listed = re.match(r"\{([\d,]*+)", mode)
-        row_major = tuple(reversed(range(self.shape.rank)))
-        return tuple(map(int, re.findall(r"\d+", listed[1]))) if listed else row_major
+        if "mhlo.layout_mode" in self.marks and (
+            listed := _LAYOUT.match(self.marks["mhlo.layout_mode"].value)
+        ):
+            return tuple(map(int, re.findall(r"\d+", listed[1])))
+        return tuple(range(len(self.shape.dims) - 1, -1, -1))
 
     @property
     def is_donated(self) -> bool:
@@ -51,6 +53,8 @@ class Port(NamedTuple):
 
     def declaration(self, replaced: Mapping[str, object] = {}) -> str:
         """Its type, with those of its marks that jaxlib reads for itself."""
+        if not self.marks and not replaced:
+            return self.type
         marks = {key: self.marks.get(key) for key in _ANSWERS_TO_JAX} | dict(replaced)
         listed = ", ".join(f"{key} = {value}" for key, value in marks.items() if value is not None)
         return f"{self.type} {{{listed}}}"

@@ -189,8 +189,12 @@ class Stage:
         return [node for node in self.nodes if isinstance(node, Access)]
 
     @cached_property
+    def choices(self) -> list[Choose]:
+        return [node for node in self.nodes if isinstance(node, Choose)]
+
+    @cached_property
     def point_count(self) -> int:
-        return math.prod(axis.extent for axis in self.axes + self.reduced)
+        return math.prod([axis.extent for axis in self.axes + self.reduced])
 
     @property
     def is_product(self) -> bool:

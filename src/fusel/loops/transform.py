@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from fusel.hlo.module import post_order
 from fusel.index.expr import ZERO, Binding, Clamp, Expr, Quotient, Remainder, Variable, recombine
@@ -27,54 +27,74 @@ def substitute(
 
     A relocation maps a buffer's addresses before they are bound. A stand-in replaces a node as it is.
     """
-    exprs: dict[ir.Node, Expr] = {}
     new = dict(stand_ins or {})
+
+    def bound(node: ir.Node) -> Expr:
+        expr = node.expr
+        if relocations and isinstance(node, ir.Access) and node.buffer in relocations:
+            expr = relocations[node.buffer](expr)
+        return recombine(expr.substitute(binding)) if expr.terms else expr
 
     def live_operands(node: ir.Node) -> Sequence[ir.Node]:
         if node in new:
             return ()
-        expr = node.expr
-        if relocations and isinstance(node, ir.Access) and node.buffer in relocations:
-            expr = relocations[node.buffer](expr)
-        expr = exprs[node] = recombine(expr.substitute(binding)) if expr.terms else expr
-        if isinstance(node, ir.Choose) and (expr.low >= 0 or expr.high < 0):
-            return [node.operands[expr.high < 0]]
+        if isinstance(node, ir.Choose):
+            test = tests[node] = bound(node)
+            if test.low >= 0 or test.high < 0:
+                return [node.operands[test.high < 0]]
         return node.operands
 
-    for node in post_order(stage.roots, live_operands):
+    tests: dict[ir.Node, Expr] = {}
+    keeps_graph = not new and not stage.choices
+    for node in stage.nodes if keeps_graph else post_order(stage.roots, live_operands):
         if node in new:
             continue
-        expr = exprs[node]
-        if isinstance(node, ir.Choose) and (expr.low >= 0 or expr.high < 0):
+        if node not in tests:
+            expr = node.expr if node.expr is ZERO and not relocations else bound(node)
+        elif (expr := tests[node]).low >= 0 or expr.high < 0:
             new[node] = new[node.operands[expr.high < 0]]
-        else:
-            operands = tuple([new[operand] for operand in node.operands])
-            new[node] = (
-                node if expr is node.expr and operands == node.operands else node.rebuilt(operands, expr)
-            )
-    return with_nodes(stage, new, axes)
+            continue
+        operands = tuple([new[operand] for operand in node.operands])
+        new[node] = node if expr is node.expr and operands == node.operands else node.rebuilt(operands, expr)
+    return with_nodes(stage, new, axes, keeps_graph)
 
 
 def with_nodes(
-    stage: ir.Stage, new: Mapping[ir.Node, ir.Node], axes: Mapping[Variable, Sequence[Variable]]
+    stage: ir.Stage,
+    new: Mapping[ir.Node, ir.Node],
+    axes: Mapping[Variable, Sequence[Variable]],
+    keeps_graph: bool = False,
 ) -> ir.Stage:
-    """`new` has a node for each of the stage's roots."""
+    """`new` has a node for each of the stage's roots. If it `keeps_graph`, it has all, in order."""
 
     def loops(old: Sequence[Variable]) -> tuple[Variable, ...]:
-        return tuple(part for axis in old for part in axes.get(axis, (axis,)))
+        return tuple([part for axis in old for part in axes.get(axis, (axis,))])
 
-    def nodes(old: Sequence[ir.Node]) -> tuple[ir.Node, ...]:
-        return tuple(new[node] for node in old)
+    def nodes(old: Sequence[ir.Node]) -> tuple[Any, ...]:
+        return tuple(map(new.__getitem__, old))
 
-    if reduction := stage.reduction:
-        results = cast(tuple[ir.Access, ...], nodes(reduction.results))
-        reduction = replace(
-            reduction, terms=nodes(reduction.terms), initial=nodes(reduction.initial), results=results
+    if old := stage.reduction:
+        reduction = ir.Reduction(
+            old.reducer,
+            nodes(old.terms),
+            nodes(old.initial),
+            nodes(old.results),
+            old.instruction,
+            old.in_order,
         )
-    stores = cast(tuple[ir.Store, ...], nodes(stage.stores))
-    return ir.Stage(
-        loops(stage.axes), stores, loops(stage.reduced), reduction, nodes(stage.guards), stage.is_scatter
+    else:
+        reduction = None
+    result = ir.Stage(
+        loops(stage.axes),
+        nodes(stage.stores),
+        loops(stage.reduced),
+        reduction,
+        nodes(stage.guards),
+        stage.is_scatter,
     )
+    if keeps_graph:
+        vars(result).update(nodes=list(new.values()), choices=[])
+    return result
 
 
 def restrict(
@@ -150,7 +170,7 @@ def merge_axes(stage: ir.Stage, apart: Variable | None = None) -> ir.Stage:
 
 def edges(stage: ir.Stage) -> dict[Variable, list[int]]:
     """Where it pays to cut each axis, so that pads and concatenations need no test for each element."""
-    choices = [node for node in stage.nodes if isinstance(node, ir.Choose) and len(node.expr.terms) == 1]
+    choices = [node for node in stage.choices if len(node.expr.terms) == 1]
     if not choices:
         return {}
     weight: dict[ir.Node, int] = {}
@@ -180,7 +200,7 @@ def cut_at_edges(stage: ir.Stage) -> Iterator[ir.Stage]:
     while pending:
         region, remaining = pending.pop()
         number = next((number for number, cuts in remaining.items() if cuts), None)
-        if number is None or not any(isinstance(node, ir.Choose) for node in region.nodes):
+        if number is None or not region.choices:
             yield region
             continue
         axis, cuts = region.axes[number], remaining[number]

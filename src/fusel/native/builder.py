@@ -18,15 +18,14 @@ class Builder(Function):
 
     def address(self, pointer: Value, offset: Value | int, element: Type = U8) -> Value:
         """The address `offset` elements on; a vector of offsets gives a vector of addresses."""
+        if isinstance(offset, int) and offset == 0:
+            return pointer
+        start = f"getelementptr {element.scalar.text}, {pointer.type.text} {pointer.ref}"
         if isinstance(offset, int):
-            if offset == 0:
-                return pointer
-            return self.pure(
-                pointer.type, f"getelementptr {element.scalar.text}, {pointer}, i64 {offset}", pointer
-            )
-        type = POINTER.vector(max(pointer.type.lanes, offset.type.lanes))
+            return self.pure(pointer.type, f"{start}, i64 {offset}", pointer)
+        type = pointer.type if pointer.type.lanes >= offset.type.lanes else POINTER.vector(offset.type.lanes)
         offset = offset if offset.type.is_signed else offset.to(S64)
-        return self.pure(type, f"getelementptr {element.scalar.text}, {pointer}, {offset}", pointer, offset)
+        return self.pure(type, f"{start}, {offset.type.text} {offset.ref}", pointer, offset)
 
     def snapshot(self) -> Value:
         """Marks this point for `load(..., since=)`."""
@@ -40,14 +39,15 @@ class Builder(Function):
         Such a load is numbered and hoisted like arithmetic.
         """
         address = self.address(pointer, offset, type)
-        text = f"load {type.text}, {address}, align {type.element_bytes}"
+        text = f"load {type.text}, ptr {address.ref}, align {type.element_bytes}"
         if since is None:
             return self.effect(type, text)
         return self.pure(type, text, address, since, key=since.ref)
 
     def store(self, value: Value, pointer: Value, offset: Value | int = 0) -> None:
-        address = self.address(pointer, offset, value.type)
-        self.statement(f"store {value}, {address}, align {value.type.element_bytes}")
+        type = value.type
+        address = self.address(pointer, offset, type)
+        self.statement(f"store {type.text} {value.ref}, ptr {address.ref}, align {type.element_bytes}")
 
     def copy(self, destination: Value, source: Value, byte_size: Value | int) -> None:
         self.call(
@@ -60,12 +60,9 @@ class Builder(Function):
 
     def prefetch(self, address: Value, *, is_near: bool = True, is_written: bool = False) -> None:
         """Start reading a line into the nearest cache, or else the second; any address is allowed."""
-        self.call(
-            "llvm.prefetch.p0",
-            None,
-            address,
-            *(self.constant(S32, n) for n in (int(is_written), 2 + is_near, 1)),
-        )
+        self.unit.declare("llvm.prefetch.p0", (POINTER, S32, S32, S32), None)
+        hints = f"i32 {int(is_written)}, i32 {2 + is_near}, i32 1"
+        self.statement(f"call void @llvm.prefetch.p0(ptr {address.ref}, {hints})")
 
     @property
     def _false(self) -> Value:
@@ -192,7 +189,8 @@ class Builder(Function):
     def multiply_add(self, x: Operand, y: Operand, z: Operand) -> Value:
         """x * y + z, rounded once where the target can."""
         x, y, z = self.unify(x, y, z)
-        return self.intrinsic("fmuladd", x, y, z) if x.type.is_float else x * y + z
+        type = x.type
+        return self.pure_call(f"llvm.fmuladd.{type.suffix}", type, x, y, z) if type.is_float else x * y + z
 
     def minimum(self, x: Operand, y: Operand) -> Value:
         """`x if x < y else y`, which is one instruction for floats too."""
@@ -217,7 +215,8 @@ class Builder(Function):
         if isinstance(callee, str):
             self.unit.declare(callee, [argument.type for argument in arguments], result)
         ref = f"@{callee}" if isinstance(callee, str) else callee.ref
-        return f"call {result.text if result else 'void'} {ref}({', '.join(map(str, arguments))})"
+        listed = ", ".join([f"{argument.type.text} {argument.ref}" for argument in arguments])
+        return f"call {result.text if result else 'void'} {ref}({listed})"
 
 
 def _scatters_bytes(type: Type, lanes: Sequence[int]) -> bool:

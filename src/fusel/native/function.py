@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from fusel.native.types import BOOL, POINTER, S32, S64, Kind, Number, Type
@@ -40,6 +41,7 @@ _COMPARE = {
     "!=": ("fcmp une", "icmp ne", "icmp ne"),
 }
 
+_LANES = attrgetter("lanes")
 _UNPOLLED_INSTRUCTIONS = 1 << 26  # Some hundredths of a second.
 _ASSUMED_TRIPS = 64  # Of a loop whose bounds are known only when it runs.
 
@@ -67,10 +69,11 @@ class Variable:
         self._slot = function.allocate(type.text)
 
     def get(self) -> Value:
-        return self.function.effect(self.type, f"load {self.type.text}, {self._slot}")
+        return self.function.effect(self.type, f"load {self.type.text}, ptr {self._slot.ref}")
 
     def set(self, value: Operand) -> None:
-        self.function.statement(f"store {self.function.coerce(value, self.type)}, {self._slot}")
+        ref = self.function.coerce(value, self.type).ref
+        self.function.statement(f"store {self.type.text} {ref}, ptr {self._slot.ref}")
 
 
 class Exit:
@@ -125,8 +128,8 @@ class Function:
                 region = operand.region
         assert region.is_open, f"an operand of `{text}` is used outside the loop or branch that made it"
         self._count += 1
-        value = self._numbered[key] = Value(self, type, f"%v{self._count}", region)
-        region.lines.append(f"{value.ref} = {text}")
+        value = self._numbered[key] = Value(self, type, ref := f"%v{self._count}", region)
+        region.lines.append(f"{ref} = {text}")
         return value
 
     def pure_block(self, key: str, write: Callable[[], Value], *operands: Value) -> Value:
@@ -142,8 +145,9 @@ class Function:
     def effect(self, type: Type, text: str) -> Value:
         """An instruction that stays where it is written."""
         self._count += 1
-        self.region.lines.append(f"%v{self._count} = {text}")
-        return Value(self, type, f"%v{self._count}", self.region)
+        ref = f"%v{self._count}"
+        self.region.lines.append(f"{ref} = {text}")
+        return Value(self, type, ref, self.region)
 
     def statement(self, text: str) -> None:
         self.region.lines.append(text)
@@ -197,9 +201,8 @@ class Function:
 
     def unify(self, *operands: Operand) -> list[Value]:
         """The operands in one type, that of the longest value among them."""
-        types = [operand.type for operand in operands if isinstance(operand, Value)]
-        type = types[0] if types.count(types[0]) == len(types) else max(types, key=lambda type: type.lanes)
-        return [self.coerce(operand, type) for operand in operands]
+        type = max([operand.type for operand in operands if isinstance(operand, Value)], key=_LANES)
+        return [x if isinstance(x, Value) and x.type is type else self.coerce(x, type) for x in operands]
 
     def binary(self, operator: str, x: Operand, y: Operand) -> Value:
         if isinstance(x, Value) and isinstance(y, (int, float)):

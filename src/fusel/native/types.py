@@ -60,13 +60,11 @@ class Type:
         """LLVM's spelling of one number in every lane, or of one for each."""
         if type(value) is int and 0 <= value < self._plain_below:
             return str(value)
-        if isinstance(value, range):
-            return _listed(self, value)
         if not isinstance(value, (int, float)):
             if self.lanes == 1:
                 return self.literal(value[0])
-            element, literal = self.scalar.text, self.scalar.literal
-            return f"<{', '.join([f'{element} {literal(v)}' for v in value])}>"
+            # Floats are not looked up, since the two zeros are equal.
+            return (_listed.__wrapped__ if self.is_float else _listed)(self, tuple(value))
         if self.lanes > 1:
             return f"splat ({self.scalar.text} {self.scalar.literal(value)})"
         if self.kind is Kind.FLOAT:
@@ -85,9 +83,10 @@ class Type:
         return self.text
 
 
-@lru_cache(maxsize=256)
-def _listed(type: Type, numbers: range) -> str:
-    return type.literal(list(numbers))
+@lru_cache(maxsize=1024)
+def _listed(type: Type, numbers: tuple[Number, ...]) -> str:
+    element, literal = type.scalar.text, type.scalar.literal
+    return f"<{', '.join([f'{element} {literal(number)}' for number in numbers])}>"
 
 
 @cache

@@ -40,11 +40,14 @@ def rule(*opcodes: OpDef) -> Callable[[Rewrite], Rule]:
 class RuleSet:
     """Rules by opcode, tried in the order given. Build one once where a pass runs often."""
 
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self.by_opcode: dict[OpDef, list[Rewrite]] = {}
+    def __init__(self, rules: Iterable["Rule | RuleSet"]) -> None:
+        self.by_opcode: dict[OpDef, tuple[Rewrite, ...]] = {}
         for each in rules:
-            for opcode in each.opcodes:
-                self.by_opcode.setdefault(opcode, []).append(each.rewrite)
+            added = (
+                each.by_opcode if isinstance(each, RuleSet) else dict.fromkeys(each.opcodes, (each.rewrite,))
+            )
+            both = {op: self.by_opcode[op] + added[op] for op in self.by_opcode.keys() & added.keys()}
+            self.by_opcode |= added | both
 
 
 def apply_rules(module: Module, rules: RuleSet | Iterable[Rule]) -> bool:

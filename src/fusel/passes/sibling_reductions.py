@@ -29,20 +29,23 @@ def join_sibling_reductions(module: Module) -> bool:
 
 def _find_siblings(computation: Computation) -> list[list[Instruction]]:
     """Reductions with equally many before them do not depend on each other, so joining makes no cycle."""
-    if sum(map(_may_join, computation.instructions)) < 2:
+    joinable = {x for x in computation.instructions if x.op is ops.REDUCE and _may_join(x)}
+    if len(joinable) < 2:
         return []
     order = computation.post_order()
     depth: dict[Instruction, int] = {}
     for x in order:
-        depth[x] = (x.op is ops.REDUCE) + max((depth[earlier] for earlier in x.predecessors), default=0)
+        depth[x] = (x.op is ops.REDUCE) + max([0, *map(depth.__getitem__, x.predecessors)])
     # The reductions that a value ends in, if it goes nowhere else and they are alike.
     ends: dict[Instruction, tuple[Instruction, ...]] = {}
     for x in reversed(order):
         if x.op.is_elementwise and x is not computation.root:
-            reached = [(user,) if _may_join(user) else ends.get(user, ()) for user in x.users]
+            reached = [(user,) if user in joinable else ends.get(user, ()) for user in x.users]
+            if not all(reached):
+                continue
             found = tuple(dict.fromkeys(end for each in reached for end in each))
             kinds = {(depth[end], end.attrs, end.operands[0].array.dims) for end in found}
-            if all(reached) and len(found) <= _MOST_JOINED and [kind[2] for kind in kinds] == [x.array.dims]:
+            if len(found) <= _MOST_JOINED and [kind[2] for kind in kinds] == [x.array.dims]:
                 ends[x] = found
     groups, taken = [], set[Instruction]()
     for found in sorted(ends.values(), key=len, reverse=True):
@@ -53,7 +56,7 @@ def _find_siblings(computation: Computation) -> list[list[Instruction]]:
 
 
 def _may_join(x: Instruction) -> bool:
-    if x.op is not ops.REDUCE or len(x.operands) != 2 or x.control_predecessors or x.control_successors:
+    if len(x.operands) != 2 or x.control_predecessors or x.control_successors:
         return False
     is_long = math.prod(x.operands[0].array.dims) >= _FEWEST_TERMS and not is_function_of_index(x)
     return is_long and commutative_operations(x.called[0]) is not None

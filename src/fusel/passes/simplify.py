@@ -37,25 +37,27 @@ from fusel.passes.rewrite import Rule, RuleSet, sweep
 # Every sweep leaves a correct computation, so stopping early can only cost speed.
 _MOST_SWEEPS = 8
 
-_LOCAL_RULES = (
-    *empty.RULES,
-    forward_element,
-    forward_invariant,
-    shrink_splat,
-    *shapes.RULES,
-    *slices.RULES,
-    *conversions.RULES,
-    *arithmetic.RULES,
-    *contractions.RULES,
-    *indexing.RULES,
-    *partial_results.RULES,
-    fold_constant,  # After the others, which keep broadcasts small and cost less than the interpreter.
-    flatten_loop,  # The rules for control flow need this form.
-    flatten_conditional,
-    unroll_loop,  # These two come before the callees are simplified, to spare that work.
-    decide_conditional,
-    shrink_state,
-    shrink_conditional,
+_LOCAL_RULES = RuleSet(
+    [
+        *empty.RULES,
+        forward_element,
+        forward_invariant,
+        shrink_splat,
+        *shapes.RULES,
+        *slices.RULES,
+        *conversions.RULES,
+        *arithmetic.RULES,
+        *contractions.RULES,
+        *indexing.RULES,
+        *partial_results.RULES,
+        fold_constant,  # After the others, which keep broadcasts small and cost less than the interpreter.
+        flatten_loop,  # The rules for control flow need this form.
+        flatten_conditional,
+        unroll_loop,  # These two come before the callees are simplified, to spare that work.
+        decide_conditional,
+        shrink_state,
+        shrink_conditional,
+    ]
 )
 _APPLYING = tuple(op for op in ops.OPS.values() if op.calls and op not in CONTROL_FLOW)
 
@@ -73,7 +75,7 @@ class _Simplifier:
         self.rules = RuleSet(
             [
                 Rule(_APPLYING, self.share_callees),
-                *_LOCAL_RULES,
+                _LOCAL_RULES,
                 *range_rules(self.ranges),
                 Rule(CONTROL_FLOW, self.settle_callees),
                 hoist_invariants,  # Last, because these judge a computation by what is left in it.

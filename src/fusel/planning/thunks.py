@@ -8,9 +8,10 @@ import numpy as np
 from fusel.analysis.packing import Interval, pack_intervals, peak_bytes
 from fusel.hlo import ops
 from fusel.hlo.attributes import Literal
-from fusel.hlo.module import Computation, Instruction, post_order
+from fusel.hlo.module import Instruction, post_order
 from fusel.hlo.nesting import one_level_deeper
 from fusel.hlo.ops.custom_calls import callback_index
+from fusel.hlo.shape import AnyShape
 from fusel.native.abi import ALIGNMENT
 from fusel.planning.buffers import Assignment, Copy, Fork, Plan, Run, Step, Storage
 from fusel.planning.order import SMALL_BYTES
@@ -42,9 +43,9 @@ class ThunkProgram:
     slices: dict[Storage, BufferSlice]
 
 
-def emit_thunks(assignment: Assignment, entry: Computation) -> ThunkProgram:
-    """`entry` has the signature that callers see."""
-    return _Emitter(assignment).program(entry)
+def emit_thunks(assignment: Assignment, parameters: tuple[AnyShape, ...], result: AnyShape) -> ThunkProgram:
+    """The shapes are those that callers see."""
+    return _Emitter(assignment).program(parameters, result)
 
 
 class _Emitter:
@@ -56,7 +57,7 @@ class _Emitter:
         self.host_calls: list[HostCall] = []
         self.has_loops = False
 
-    def program(self, entry: Computation) -> ThunkProgram:
+    def program(self, parameters: tuple[AnyShape, ...], result: AnyShape) -> ThunkProgram:
         small, large, stack_bytes = [], [], 0
         for storage in sorted(self.assignment.temporaries, key=lambda storage: not storage.is_loop_state):
             if storage.byte_size <= SMALL_BYTES and stack_bytes < _STACK_BYTES:
@@ -76,8 +77,8 @@ class _Emitter:
         local_bytes += _GAP_BYTES if local_bytes else 0
         thunks = self._sequence(self.assignment.plan)
         interface = Interface(
-            tuple(parameter.shape for parameter in entry.parameters),
-            entry.root.shape,
+            parameters,
+            result,
             tuple(np.require(literal.value, requirements=["C", "A"]) for literal in self.constants),
             arena_bytes,
             live_bytes,

@@ -12,7 +12,7 @@ from itertools import accumulate, islice
 
 from fusel.errors import FuselError, ParseError, UnsupportedError, VerifyError
 from fusel.forks import cached_property
-from fusel.hlo import limits
+from fusel.hlo import limits, ops
 from fusel.hlo.dtype import Array
 from fusel.hlo.meshes import Mesh, parse_mesh
 from fusel.hlo.module import Computation, Donation, Instruction, Metadata, Module
@@ -66,7 +66,8 @@ def parse_stablehlo(
 
 
 class Translation:
-    repeatable: Container[str] = arrays.RULES  # Operations whose rules look only at types and attributes.
+    # Operations whose rules look only at types, attributes and regions.
+    repeatable: Container[str] = frozenset((*arrays.RULES, "stablehlo.reduce"))
 
     def __init__(self, program: Program, detached: Mapping[str, Array]) -> None:
         self.program = program
@@ -177,9 +178,9 @@ class Translation:
     def _name_parameters(self, entry: Computation, body: Region) -> None:
         """JAX gives the path of each argument, such as `params['w']`, as its location."""
         for parameter, argument in zip(entry.parameters, body.arguments, strict=True):
-            parameter.metadata = self._metadata(argument.location)
-            words = re.findall("[A-Za-z0-9_]+", parameter.metadata.op_name if parameter.metadata else "")
-            parameter.name = "_".join(words) or parameter.name
+            if metadata := self._metadata(argument.location):
+                words = re.findall("[A-Za-z0-9_]+", metadata.op_name)
+                parameter.metadata, parameter.name = metadata, "_".join(words) or parameter.name
 
     def results(self, site: Site, operation: Operation, operands: list[Instruction]) -> Results:
         rule = RULES.get(operation.name)
@@ -189,12 +190,18 @@ class Translation:
         return rule(site, *operands)
 
     def _repeat(self, site: Site, operation: Operation, chain: list[Instruction]) -> None:
-        values, line = site.values, bisect(self._line_ends, operation.start) + 1
-        metadata = site.metadata = self._metadata(operation.location) if operation.location else None
+        values = site.values
         operands = [values[operand] for operand in operation.operands]
-        for model in chain:
-            made = Instruction(model.op, model.shape, operands, model.attrs, metadata=metadata)
-            made.line, operands = line, [site.computation.add(made)]
+        key = _constant_key(chain, operands)
+        if (made := site.constants.get(key)) is None:
+            line = bisect(self._line_ends, operation.start) + 1
+            metadata = site.metadata = self._metadata(operation.location) if operation.location else None
+            for model in chain:
+                made = Instruction(model.op, model.shape, operands, model.attrs, model.called, "", metadata)
+                made.line, operands = line, [site.computation.add(made)]
+            assert made
+            if key:
+                site.constants[key] = made
         values[operation.results[0]] = made
 
     def _apply(self, site: Site, operation: Operation) -> None:
@@ -207,26 +214,35 @@ class Translation:
         made = list(islice(reversed(built), len(built) - count))[::-1]
         for instruction in made:
             instruction.line = line
-        if operation.name in self.repeatable and _is_chain(operands, made, results):
-            self._chains[id(operation.attributes)] = made
         if isinstance(results, Instruction):
             results = [results] if len(operation.results) == 1 else site.unpack(results)
+        if operation.name in self.repeatable and _is_chain(operands, made, results):
+            self._chains[id(operation.attributes)] = made
+            if key := _constant_key(made, operands):
+                site.constants[key] = made[-1]
         if not have_types(results, operation.results):
             declared = ", ".join(str(value.shape) for value in operation.results)
             raise VerifyError(f"the result is {_types(results)}, but the type says ({declared})")
         values.update(zip(operation.results, results, strict=True))
 
 
-def _is_chain(operands: list[Instruction], made: list[Instruction], result: Results) -> bool:
+def _is_chain(operands: list[Instruction], made: list[Instruction], results: list[Instruction]) -> bool:
     """Whether the first takes the operands, each other one takes only the one before, and the last is all."""
-    if not made or made[-1] is not result or not isinstance(result.shape, Shape):
+    if not made or made[-1:] != results or not isinstance(made[-1].shape, Shape):
         return False
     taken = tuple(operands)
     for instruction in made:
-        if instruction.operands != taken or instruction.called:
+        if instruction.operands != taken:
             return False
         taken = (instruction,)
     return True
+
+
+def _constant_key(chain: list[Instruction], operands: list[Instruction]) -> tuple[Instruction, ...]:
+    """For a constant or its broadcast, which a computation needs only once. Many of JAX's lines are."""
+    first = chain[0]
+    is_constant = first.op is ops.CONSTANT or (first.op is ops.BROADCAST and operands[0].op is ops.CONSTANT)
+    return (first, *operands) if is_constant else ()
 
 
 def _check_operand_count(rule: Rule, count: int) -> None:

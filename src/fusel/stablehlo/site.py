@@ -123,6 +123,7 @@ class Site(Builder):
         self.context = context
         self.outer = outer
         self.values: dict[Value, Instruction] = {}
+        self.constants: dict[tuple[Instruction, ...], Instruction] = {}  # By what each was modelled on.
 
     @property
     def result(self) -> AnyShape:

@@ -29,6 +29,7 @@ from fusel.loops.words import in_words
 
 _LONGEST_WIDENING = 8  # Instructions between the stored weights and the product.
 _STORED = (ops.WEIGHT, ops.PARAMETER)
+_NEAR_PEAK = 1.5  # Instructions for each multiply-add, which no other vector axis would improve on.
 _KEEPING_UP = 1.25  # The price of a block that waits for its accumulators is that much too high.
 
 
@@ -81,10 +82,13 @@ def _panel_width(product: Instruction, side: int, cpu: Cpu) -> int | None:
     weights = next(term for term in stage.reduction.terms if column in term.variables)
     option = VectorCosts(StageCosts(stage, weights), column, cpu)
     option.fixed -= option.packing
-    best, unpacked = best_block(option, repeats=1), choose_schedule(stage, cpu, repeats=1)
+    best, byte_size = best_block(option, repeats=1), factor.value.array.byte_size
+    waits_for_weights = byte_size > cpu.trusted_bytes[1] and option.costs.reuse(weights) == 1
+    if not waits_for_weights and best.cost <= _NEAR_PEAK * stage.point_count / option.lanes:
+        return best.block[column]
+    unpacked = choose_schedule(stage, cpu, repeats=1)
     pays = unpacked.vector is column or best.cost / cpu.issue_width < unpacked.cycles
-    byte_size = factor.value.array.byte_size
-    if byte_size > cpu.trusted_bytes[1] and option.costs.reuse(weights) == 1:  # It waits for its weights.
+    if waits_for_weights:
         is_streamed = unpacked.vector in stage.reduced and not unpacked.packed
         if is_streamed and byte_size > cpu.cache_bytes[-1] and factor.value.op in _STORED:
             return None  # It reads them in order already, and an embedding would be held twice.

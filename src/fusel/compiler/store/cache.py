@@ -46,7 +46,7 @@ class Entry:
 
     def fetch(self) -> Unbound | None:
         with suppress(OSError, FuselError):
-            return decode_code(self._read(), self._target)
+            return decode_code(sections, self._target) if (sections := self._read()) else None
         return None
 
     def store(self, code: Unbound) -> None:

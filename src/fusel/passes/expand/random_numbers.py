@@ -91,7 +91,7 @@ def seed_random_numbers(module: Module) -> bool:
         draws[computation] = [
             x
             for x in computation.instructions
-            if x.op is ops.RNG or any(draws[callee] for callee in x.called)
+            if x.op is ops.RNG or (x.called and any(draws[callee] for callee in x.called))
         ]
     if not draws[module.entry]:
         return False

@@ -5,7 +5,6 @@ other: the rows of a softmax, or the heads and queries of attention. They are, i
 keeping the values between them in cache is worth the axes that are lost.
 """
 
-import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -24,7 +23,10 @@ _MOST_STAGES = 24
 _TOLERANCE = 1.03  # A small stage saves nothing by joining, but stands between large ones that would.
 _BLOWN_UP = 8
 _CYCLE = "another kernel has to run between them"
+_LOSES_AXES = "together they would have fewer axes to cut"
 _SHARED_BYTES = 256 << 10  # Stages that only read the same array are joined from this size on.
+
+_Link = tuple[Instruction, Instruction, ArrayKey]
 
 
 def form_kernels(module: Module, model: TilingModel, reasons: Reasons) -> bool:
@@ -54,16 +56,20 @@ class _KernelFormer:
         self.computation = computation
         self.forms, self.model = forms, forms.model
         self.order = computation.post_order()
-        self.stages = [x for x in self.order if _may_join(x)]
+        self.stages = [x for x in self.order if x.op is ops.FUSION and not reason_not_to_join(x)]
+        self.large: set[Instruction] = set()  # With those that have been joined.
         self.position = {x: number for number, x in enumerate(self.order)}
         self.readers: dict[Hashable, list[Instruction]] = {}
         self.returned = {array_key(computation.root)}
         self.refusals: dict[tuple[_Group, _Group, ArrayKey], str] = {}
         self.groups: dict[Instruction, _Group] = {}
-        self.is_large = cache(lambda called: forms.model.is_large(lower(called)))
 
     def run(self, outliner: Outliner, reasons: Reasons) -> bool:
-        if len(self.stages) < 2 or not any(map(self._is_large, self.stages)):
+        if len(self.stages) < 2:
+            return False
+        is_large = cache(lambda called: self.model.is_large(lower(called)))
+        self.large.update(x for x in self.stages if is_large(x.called[0]))
+        if not self.large:
             return False
         for x in self.order:
             for operand in x.operands if x.op not in _VIEWS else ():
@@ -78,13 +84,9 @@ class _KernelFormer:
         urgent = [
             link for link in links if self.model.holding_time(_byte_size(link[2])) and link[2][0] is link[0]
         ]
-        for tried, may_lose_axes in itertools.product((urgent, links), (False, False, True, True)):
-            for producer, consumer, key in tried:
-                if self._is_in_large_group(producer) or self._is_in_large_group(consumer):
-                    attempt = first, second, _ = self._group(producer), self._group(consumer), key
-                    if first is not second and self.refusals.get(attempt, _CYCLE) is _CYCLE:
-                        refusal = self._try_join(graph, first, second, key, may_lose_axes)
-                        self.refusals |= {attempt: refusal} if refusal else {}
+        for tried in (urgent, links):
+            for may_lose_axes in (False, False, True, True):
+                tried = [link for link in tried if not self._follow(graph, link, may_lose_axes)]
         joined = [group for group in dict.fromkeys(self.groups.values()) if len(group.stages) > 1]
         outlined = [self._outline(outliner, group) for group in joined]
         self._explain(
@@ -98,6 +100,21 @@ class _KernelFormer:
         )
         return bool(joined)
 
+    def _follow(self, graph: AcyclicGraph[Instruction], link: _Link, may_lose_axes: bool) -> bool:
+        """Whether its ends are now in one group."""
+        producer, consumer, key = link
+        if producer not in self.large and consumer not in self.large:
+            return False
+        attempt = first, second, _ = self._group(producer), self._group(consumer), key
+        if first is second:
+            return True
+        refusal = self.refusals.get(attempt, _CYCLE)
+        if refusal is _CYCLE or (refusal is _LOSES_AXES and may_lose_axes):
+            if (refusal := self._try_join(graph, first, second, key, may_lose_axes)) is None:
+                return True
+            self.refusals[attempt] = refusal
+        return False
+
     def _explain(self, fusions: dict[_Group, Instruction], reasons: Reasons) -> None:
         for group, fusion in fusions.items():
             reasons[fusion] = [line for stage in group.stages for line in reasons.pop(stage, ())]
@@ -108,9 +125,6 @@ class _KernelFormer:
             if self.groups[first.node] is first and self.groups[second.node] is second:
                 line = f"not joined with {fusions.get(second, second.node).name}: {refusal}"
                 reasons.setdefault(fusions.get(first, first.node), []).append(line)
-
-    def _is_large(self, stage: Instruction) -> bool:
-        return self.is_large(stage.called[0])
 
     def _group(self, stage: Instruction) -> _Group:
         if stage not in self.groups:
@@ -124,7 +138,7 @@ class _KernelFormer:
             self.groups[stage] = _Group({stage: None}, arrays, private, form, self.forms.time(form, private))
         return self.groups[stage]
 
-    def _links(self) -> Iterator[tuple[Instruction, Instruction, ArrayKey]]:
+    def _links(self) -> Iterator[_Link]:
         """Pairs of stages with an array that both touch."""
         joinable = set(self.stages)
         for stage in self.stages:
@@ -138,9 +152,6 @@ class _KernelFormer:
                     for sibling in readers[: readers.index(stage)][-2:]:
                         if sibling in joinable:
                             yield sibling, stage, array_key(operand)
-
-    def _is_in_large_group(self, stage: Instruction) -> bool:
-        return self._is_large(stage) or (stage in self.groups and len(self.groups[stage].stages) > 1)
 
     def _try_join(
         self,
@@ -160,7 +171,7 @@ class _KernelFormer:
             return "no axis divides both into matching tiles"
         loses_axes = form.axis_count < (second if second.time > first.time else first).form.axis_count
         if loses_axes and not may_lose_axes:
-            return None
+            return _LOSES_AXES
         stages = first.stages | second.stages
         passed = (key for key in first.arrays.keys() & second.arrays.keys() if key[0] in stages)
         private = first.private.union(
@@ -177,6 +188,7 @@ class _KernelFormer:
                 return f"together they would take {time / apart:.2f} times as long"
         if not graph.contract(first.node, second.node):
             return _CYCLE
+        self.large.update(stages)
         self.groups.update(dict.fromkeys(stages, _Group(stages, arrays, private, form, time)))
         return None
 
@@ -231,16 +243,11 @@ def _maker(x: Instruction) -> Instruction:
     return x
 
 
-def _may_join(x: Instruction) -> bool:
-    return x.op is ops.FUSION and not reason_not_to_join(x)
-
-
 def reason_not_to_join(fusion: Instruction) -> str | None:
     """Why a stage shares its tiles with no other, whichever that is."""
-    views = (view for user in fusion.users if user.op in _VIEWS for view in (user, *user.users))
-    is_stage = not any(x.op is ops.FUSION for x in fusion.called[0].instructions)
-    if is_stage and lower(fusion.called[0]).overwritten:
+    views = [view for user in fusion.users if user.op in _VIEWS for view in (user, *user.users)]
+    if not fusion.attrs.backend_config and lower(fusion.called[0]).overwritten:
         return f"{fusion.name} updates an array in place"
-    if any(each.control_predecessors or each.control_successors for each in (fusion, *views)):
+    if [each for each in (fusion, *views) if each.control_predecessors or each.control_successors]:
         return f"control edges order {fusion.name}"
     return None

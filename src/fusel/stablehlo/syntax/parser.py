@@ -42,7 +42,7 @@ class Parser(AttributeParser):
         self._regions: list[Region] = []
         self._visible: dict[str, Value] = {}
         self._hidden: list[tuple[str, Value | None]] = []  # What each definition replaced.
-        self._lines: dict[tuple[str, ...], tuple[str, Attributes, Signature]] = {}
+        self._lines: dict[tuple[str, ...], tuple[Operation, Signature]] = {}
 
     def program(self) -> Program:
         program = Program(self.path, self.text, [], self.aliases, {})
@@ -144,15 +144,14 @@ class Parser(AttributeParser):
         pieces = _USE_SPLITTER.split(body)
         key, uses = tuple(pieces[::2]), pieces[1::2]
         if earlier := self._lines.get(key):
-            name, attributes, signature = earlier
+            model, signature = earlier
             operands, self.position = [self._use(use, start) for use in uses], end
-            return self._finish(
-                Operation(name, name_start, operands, attributes, [], []), signature, results, start
-            )
+            operation = Operation(model.name, name_start, operands, model.attributes, model.regions, [])
+            return self._finish(operation, signature, results, start)
         operation, signature, _ = self._parsed()
-        is_whole_line = self.position == end and not operation.regions
-        if is_whole_line and [self._visible.get(use) for use in uses] == operation.operands:
-            self._lines[key] = operation.name, operation.attributes, signature
+        # A region that names no value, as in `applies stablehlo.add`, is shared too.
+        if self.position == end and [self._visible.get(use) for use in uses] == operation.operands:
+            self._lines[key] = operation, signature
         return self._finish(operation, signature, results, start)
 
     def _parsed(self) -> tuple[Operation, Signature, str | None]:
@@ -170,16 +169,15 @@ class Parser(AttributeParser):
             message = f"the operands are {_listed(given)}, but the type says {_listed(signature.inputs)}"
             raise self.error(message, operation.start, VerifyError)
         depth = len(self._regions)
-        operation.results = [Value(shape, depth) for shape in signature.outputs]
-        if results:
-            self._name_results(results, operation.results, start)
+        values = operation.results = [Value(shape, depth) for shape in signature.outputs]
+        if results and len(values) == 1 and "," not in results and ":" not in results:
+            self._define(results, values[0], start)
+        elif results:
+            self._name_results(results, values, start)
         operation.location = self.trailing_location()
         return operation
 
     def _name_results(self, names: str, values: list[Value], start: int) -> None:
-        if len(values) == 1 and "," not in names and ":" not in names:
-            self._define(names, values[0], start)
-            return
         groups = [group.strip().partition(":") for group in names.split(",")]
         count = sum(int(size or 1) for _, _, size in groups)
         if count != len(values):

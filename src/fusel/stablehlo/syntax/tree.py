@@ -58,7 +58,7 @@ class Operation:
     start: int  # Where its name is in the text.
     operands: list[Value]
     attributes: Attributes  # Shared between operations: not to be changed.
-    regions: list[Region]
+    regions: list[Region]  # Likewise.
     results: list[Value]
     location: Location = None
 
