@@ -24,6 +24,12 @@ def collector_paused() -> Iterator[None]:
         _resume()
 
 
+def collect_meanwhile() -> None:
+    """For a thread that is about to wait. It does now what the end of the pause would bring on."""
+    if _is_paused and gc.get_count()[0] > gc.get_threshold()[0] > 0:
+        gc.collect(0)
+
+
 def _resume() -> None:
     global _is_paused
     if _is_paused:

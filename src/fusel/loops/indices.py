@@ -73,7 +73,6 @@ class Indices:
         if row:
             times, scale = _ROWS[row]
             first = self._start(pointer, expr, strides - (row << digit * _DIGIT_BITS), element)
-            f.spare_strength_reduction()  # It would make a chain of additions of them.
             start = f.address(first, self._strides[digit - 1] * (times * element.element_bytes), scale)
         else:
             start, terms = pointer, self._terms(expr, S64)

@@ -25,7 +25,11 @@ class Builder(Function):
             return self.pure(pointer.type, f"{start}, i64 {offset}", pointer)
         type = pointer.type if pointer.type.lanes >= offset.type.lanes else POINTER.vector(offset.type.lanes)
         offset = offset if offset.type.is_signed else offset.to(S64)
-        return self.pure(type, f"{start}, {offset.type.text} {offset.ref}", pointer, offset)
+        address = self.pure(type, f"{start}, {offset.type.text} {offset.ref}", pointer, offset)
+        multiple = offset.region.multiples.get(offset.ref)
+        if multiple and pointer.region.depth < offset.region.depth and type is POINTER:
+            multiple.addresses[address.ref] = pointer, element.scalar
+        return address
 
     def snapshot(self) -> Value:
         """Marks this point for `load(..., since=)`."""

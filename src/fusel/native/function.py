@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusel.native.types import BOOL, POINTER, S32, S64, Kind, Number, Type
 from fusel.native.value import Operand, Value
@@ -46,16 +46,25 @@ _UNPOLLED_INSTRUCTIONS = 1 << 26  # Some hundredths of a second.
 _ASSUMED_TRIPS = 64  # Of a loop whose bounds are known only when it runs.
 
 
+class Multiple(NamedTuple):
+    """Of a loop's counter, by something that the loop does not change."""
+
+    stride: Value
+    addresses: dict[str, tuple[Value, Type]]  # That many elements after a pointer that is fixed too.
+
+
 class Region:
     """The body of a function, loop or branch. `floor` is the outermost region its values may move to."""
 
-    __slots__ = ("depth", "floor", "is_open", "lines", "repeated", "unwritten")
+    __slots__ = ("counter", "depth", "floor", "is_open", "lines", "multiples", "repeated", "unwritten")
 
     def __init__(self, parent: Region | None, is_conditional: bool) -> None:
         self.depth: int = parent.depth + 1 if parent else 0
         self.floor: Region = self if is_conditional or not parent else parent.floor
         self.is_open = True
         self.lines: list[str] = []
+        self.counter: str | None = None  # Of a loop that `repeat` wrote.
+        self.multiples: dict[str, Multiple] = {}
         self.repeated = 0.0  # At most how many instructions run beyond its lines. Callees do not count.
         self.unwritten = 0  # About as many, but since the last poll.
 
@@ -209,9 +218,11 @@ class Function:
             y = self.constant(x.type, y)
         elif not (isinstance(x, Value) and isinstance(y, Value) and x.type is y.type):
             x, y = self.unify(x, y)
-        return self.pure(
-            x.type, f"{_variant(_BINARY[operator], x.type)} {x.type.text} {x.ref}, {y.ref}", x, y
-        )
+        type, loop = x.type, x.region
+        result = self.pure(type, f"{_variant(_BINARY[operator], type)} {type.text} {x.ref}, {y.ref}", x, y)
+        if x.ref == loop.counter and operator == "*" and y.region.depth < loop.depth:
+            loop.multiples.setdefault(result.ref, Multiple(y, {}))
+        return result
 
     def compare(self, operator: str, x: Operand, y: Operand) -> Value:
         x, y = self.unify(x, y)
@@ -281,14 +292,25 @@ class Function:
             self.region.repeated = math.inf
 
     @contextmanager
-    def repeat(self, trips: Value) -> Iterator[Value]:
-        """Count to `trips`, which is at least 1. Unlike with `loop`, values are hoisted out of it."""
-        with self._counted(self.constant(S64, 0), trips, 1, _ASSUMED_TRIPS) as counter:
+    def repeat(self, trips: Value | int) -> Iterator[Value]:
+        """Count to `trips`, which is at least 1, for a body whose addresses are linear in the counter.
+
+        Unlike with `loop`, values are always hoisted out of it.
+        """
+        zero = self.constant(S64, 0)
+        if isinstance(trips, int) and trips == 1:
+            yield zero
+            return
+        assumed = trips if isinstance(trips, int) else _ASSUMED_TRIPS
+        with self._counted(zero, self.coerce(trips, S64), 1, assumed, steps_pointers=True) as counter:
             yield counter
-        self.region.repeated = math.inf
+        if not isinstance(trips, int):
+            self.region.repeated = math.inf
 
     @contextmanager
-    def _counted(self, start: Value, stop: Value, step: int, trips: int) -> Iterator[Value]:
+    def _counted(
+        self, start: Value, stop: Value, step: int, trips: int, steps_pointers: bool = False
+    ) -> Iterator[Value]:
         name = self.fresh_label()
         self._loop_count = loops_so_far = self._loop_count + 1
         with self._nested(is_conditional=False) as body:
@@ -296,28 +318,27 @@ class Function:
                 f"br label %{name}.in\n{name}.in:\nbr label %{name}\n{name}:\n"
                 f"%{name}.i = phi i64 [{start.ref}, %{name}.in], [%{name}.next, %{name}.latch]"
             )
-            yield Value(self, S64, f"%{name}.i", body)
+            counter = Value(self, S64, f"%{name}.i", body)
+            body.counter = counter.ref if steps_pointers else None
+            yield counter
             body.repeated = trips * (len(body.lines) + body.repeated)
             body.unwritten += (trips - 1) * (len(body.lines) + body.unwritten)
             if self.poll and body.unwritten > _UNPOLLED_INSTRUCTIONS:
                 self.poll()
                 body.unwritten = 0
-            advance = f"add nsw i64 %{name}.i, {step}"
-            if self._loop_count > loops_so_far:
-                # Strength reduction gains nothing in an outer loop and takes a tenth of LLVM's time.
-                # `expect` costs no instruction, and hides the counter from it.
-                self.unit.declare("llvm.expect.i64", [S64, S64], S64)
-                body.lines.append(f"%{name}.sum = {advance}")
+            steps, advance = "", f"add nsw i64 %{name}.i, {step}"
+            is_innermost = self._loop_count == loops_so_far
+            if steps_pointers or not is_innermost:
+                # LLVM's strength reduction would gain nothing here, and take a fifth of its time.
+                # `expect` and `freeze` cost no instruction, and hide from it what changes on each trip.
+                self.unit.declare("llvm.expect.i64", (S64, S64), S64)
+                steps = f"{_step_pointers(body, name) if is_innermost else ''}%{name}.sum = {advance}\n"
                 advance = f"call i64 @llvm.expect.i64(i64 %{name}.sum, i64 0)"
             body.lines.append(
-                f"br label %{name}.latch\n{name}.latch:\n%{name}.next = {advance}\n"
+                f"br label %{name}.latch\n{name}.latch:\n{steps}%{name}.next = {advance}\n"
                 f"%{name}.more = icmp {'slt' if step > 0 else 'sgt'} i64 %{name}.next, {stop.ref}\n"
                 f"br i1 %{name}.more, label %{name}, label %{name}.out\n{name}.out:"
             )
-
-    def spare_strength_reduction(self) -> None:
-        """For the loops around this point, as for those around another loop."""
-        self._loop_count += 1
 
     @contextmanager
     def forever(self) -> Iterator[Exit]:
@@ -368,6 +389,7 @@ class Function:
         self.region = region = Region(parent, is_conditional)
         yield region
         region.is_open = False
+        region.multiples.clear()
         self.region = parent
         parent.lines += region.lines
         parent.repeated += region.repeated
@@ -384,6 +406,19 @@ class Function:
     def body_text(self) -> str:
         end = "ret void" if self.result is None else "unreachable"
         return "\n".join([*self._stack_slots, *self._body.lines, end])
+
+
+def _step_pointers(body: Region, name: str) -> str:
+    """An address that is the only one with its stride moves by an addition. Returns those additions."""
+    steps = ""
+    for multiple in body.multiples.values():
+        if len(multiple.addresses) == 1:
+            ((ref, (first, element)),) = multiple.addresses.items()
+            body.lines[1:] = [line for line in body.lines[1:] if not line.startswith(f"{ref} = ")]
+            body.lines[0] += f"\n{ref} = phi ptr [{first.ref}, %{name}.in], [{ref}.next, %{name}.latch]"
+            steps += f"{ref}.sum = getelementptr {element.text}, ptr {ref}, {multiple.stride}\n"
+            steps += f"{ref}.next = freeze ptr {ref}.sum\n"
+    return steps
 
 
 def _variant(names: tuple[str, str, str], type: Type) -> str:

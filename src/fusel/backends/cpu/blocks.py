@@ -39,7 +39,7 @@ class Blocks:
         count, left_over = divmod(length, step)
         trips, variable = self.trips.get(axis), self.memory.indices.variable
         if count:
-            with self.f.loop(0, count) if trips is None else self.f.repeat(trips) as counter:
+            with self.f.repeat(count if trips is None else trips) as counter:
                 # Another caller may make more trips, and a counter with one value would fold away.
                 position = start + variable(counter, count if trips is None else count + 1) * step
                 yield from self.loops(axes[1:], {**ranges, axis: (position, step)}, steps)
@@ -67,8 +67,6 @@ class Blocks:
                     for guard in stage.guards:
                         guarded.enter_context(self.f.when(point.values[guard]))
                 for inner in self._store_blocks(stage.axes[depth:], ranges):
-                    if not self.schedule.is_square:  # With few addresses to step, it would gain nothing.
-                        self.f.spare_strength_reduction()
                     block = self.block(inner, stage.axes)
                     for point in block.points():
                         _run_point(block, point, nodes, stage.stores)

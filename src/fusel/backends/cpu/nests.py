@@ -18,11 +18,12 @@ from fusel.loops.points import Memory, Ranges
 from fusel.loops.short_rows import LONGEST_INTERLEAVED, with_whole_rows
 from fusel.loops.transform import cut_at_edges, merge_axes, restrict, substitute
 from fusel.loops.words import in_words
+from fusel.native.builder import Builder
 from fusel.native.types import BOOL, S64
 from fusel.native.value import Value
 
 _WORTH_ANY_CALL = 20  # Times `called_cycles`. A task that long has time to call its smallest nests too.
-_MANY_TERMS = 64
+_MANY_TERMS, _LONG_CHAIN = 64, 12
 # Cold code keeps nothing in registers. These are its cycles for an operation in a chain, and beside others.
 _COLD_LATENCY, _COLD_CYCLES = 16, 3
 
@@ -137,9 +138,16 @@ class _Nest:
 
     def _call_stores(self, stage: ir.Stage, schedule: Schedule, may_be_cold: bool) -> None:
         def write(memory: Memory, stage: ir.Stage, trips: Trips, _: Sequence[Value]) -> None:
+            self._tune(memory.f)
             Blocks(memory, stage, schedule, trips).emit_stores()
 
         call_nest(self.memory, stage, schedule, "stores", (), write, may_be_cold=may_be_cold)
+
+    def _tune(self, f: Builder) -> None:
+        """LLVM's model of Zen takes it up to a quarter longer, and only long chains gain from it."""
+        is_short = self.stage.is_product or self.schedule.body_size < _LONG_CHAIN
+        if is_short and self.cpu.cpu.startswith("znver") and not f.is_cold:
+            f.attributes = ' "tune-cpu"="generic"'
 
     def emit_reduction(self) -> None:
         stage, schedule = self.stage, self.schedule
@@ -187,9 +195,7 @@ class _Nest:
             sweep, is_far = sweep.in_full(self.memory.pointers[part.accesses[0].buffer]), True
 
         def write(memory: Memory, stage: ir.Stage, trips: Trips, given: Sequence[Value]) -> None:
-            if stage.is_product and self.cpu.cpu.startswith("znver"):
-                # LLVM's model of Zen takes it a quarter longer, and only long chains gain from it.
-                memory.f.attributes = ' "tune-cpu"="generic"'
+            self._tune(memory.f)
             blocks, inside = Blocks(memory, stage, schedule, trips), sweep.with_values(given)
             blocks.emit_sweep(blocks.whole, inside.is_first, inside.fetchers(), is_far)
 

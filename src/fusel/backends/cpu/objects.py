@@ -5,6 +5,7 @@ since each has a fixed cost, and so do those that hardly ever run, on which LLVM
 """
 
 from fusel.backends.protocol import ObjectStore
+from fusel.collector import collect_meanwhile
 from fusel.native.builder import Builder
 from fusel.native.emission import start_object
 from fusel.native.turns import Job, add_worker
@@ -12,7 +13,8 @@ from fusel.native.unit import Unit
 from fusel.runtime.resources import choose_threads
 
 # In instructions. An object costs LLVM what about 30 hot ones do.
-_SMALL = 60
+_OBJECT, _SMALL = 30, 60
+_WRITING = 1 / 3  # The time to write an instruction, beside the time to compile it.
 _SHARED_OBJECT = {False: 400, True: 1500}  # By whether they are cold.
 
 
@@ -23,16 +25,17 @@ class Objects:
         self._workers = max(1, self._threads - 1)  # While this thread is writing.
         self._taken: set[Builder] = set()
         self._waiting: dict[bool, list[Builder]] = {False: [], True: []}
+        self._backlog = 0.0  # LLVM's, by a model and not a clock, so that every run makes the same objects.
         self._found: list[bytes] = []
         self._jobs: list[tuple[Job[bytes], str | None]] = []  # With the text, of one that is to be kept.
 
     def take(self, function: Builder) -> None:
         """It is complete, and so is all that it refers to."""
         self._taken.add(function)
-        is_cold = function.is_cold
+        is_cold, self._backlog = function.is_cold, max(0, self._backlog - function.size * _WRITING)
         if is_cold or function.size < _SMALL:
             self._waiting[is_cold].append(function)
-            if sum(each.size for each in self._waiting[is_cold]) >= _SHARED_OBJECT[is_cold]:
+            if _size(self._waiting[is_cold]) >= _SHARED_OBJECT[is_cold] or not (is_cold or self._backlog):
                 self._start_waiting(is_cold)
         else:
             self._start([function], is_cold)
@@ -41,6 +44,11 @@ class Objects:
         for function in sorted(unit.functions, key=lambda function: -function.size):
             if function not in self._taken:
                 self.take(function)
+        last = self._waiting[False]
+        if _size(last) > self._backlog + 2 * _OBJECT and len(last) > 1:  # Else all would wait for these.
+            last.sort(key=lambda function: -function.size)
+            self._start(last[::2], False)
+            del last[::2]
         for is_cold in (False, True):
             self._start_waiting(is_cold)
 
@@ -53,6 +61,7 @@ class Objects:
         """Cold code is hardly quicker to look up than to compile."""
         unit = functions[0].unit
         text = unit.text_of(functions)
+        self._backlog += 0 if is_cold else _OBJECT + _size(functions)
         if not is_cold and (kept := self._store.fetch(text)) is not None:
             self._found.append(kept)
         else:
@@ -62,6 +71,7 @@ class Objects:
     def finish(self) -> tuple[bytes, ...]:
         """In an order that does not depend on which were found."""
         add_worker(self._threads)
+        collect_meanwhile()
         for job, text in self._jobs:
             self._found.append(job.result())
             if text:
@@ -71,3 +81,7 @@ class Objects:
     def abandon(self) -> None:
         for job, _ in self._jobs:
             job.is_wanted = False
+
+
+def _size(functions: list[Builder]) -> int:
+    return sum(function.size for function in functions)
