@@ -2,7 +2,8 @@
 
 A *weight* is a large constant, which is a `weight` instruction by the time passes see it, or one of the
 module's `fixed_parameters`. Ordinary constants and iotas may take part, but make nothing fixed on their own.
-The unchanging state of a loop and the operands of a branch are fixed if what they were given is.
+The unchanging state of a loop and the operands of a branch are fixed if what they were given is. So is the
+parameter of shared layers, though each has its own value.
 
 `passes/prologue.py` computes fixed values once, when the program is loaded, but keeps only those that are no
 larger than what they are made from. A backend's own pass wraps a value in `keep` to have exactly that value
@@ -13,11 +14,12 @@ from fusel.analysis.purity import is_pure
 from fusel.analysis.trip_count import is_invariant, is_transparent, state_index
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.layers import LAYER, Layer, layer_calls
 from fusel.hlo.module import Computation, Instruction, Module
 
 Sources = dict[Instruction, tuple[Instruction, ...]]
 
-_PLUMBING = (ops.PARAMETER, ops.TUPLE, ops.AFTER_ALL, ops.CONDITIONAL)
+_PLUMBING = (ops.PARAMETER, ops.TUPLE, ops.AFTER_ALL, ops.CONDITIONAL, LAYER)
 
 
 def fixed_values(module: Module) -> set[Instruction]:
@@ -39,19 +41,31 @@ class FixedValues:
     def __init__(self, module: Module) -> None:
         self.fixed: set[Instruction] = set()
         # For all that is the same on every call, and in an order of evaluation, what it is made from: its
-        # operands or, for an element of a callee's parameter, the caller's value.
+        # operands or, for an element of a callee's parameter, the caller's value. A shared layer has several.
         self.sources: Sources = {}
         self.homes: dict[Instruction, Computation] = {}
+        self.layers: dict[Computation, list[Instruction[Layer]]] = {}  # Those that each is a part of.
         self._unprepared = module.unprepared_weights
         if not module.weights and not module.fixed_parameters:
             return
         declared = [x for x in module.entry.parameters if x.attrs.number in module.fixed_parameters]
         self.fixed.update(declared)
         self.sources = dict.fromkeys(declared, ())
-        pending: list[tuple[Computation, dict[int, Instruction]]] = [(module.entry, {})]
+        self._visit_from(module.entry, [])
+        for layer, calls in layer_calls(module.entry).items():
+            for x, given in zip(
+                layer.parameters, zip(*[call.operands for call in calls], strict=True), strict=True
+            ):
+                if all(each in self.sources for each in given):
+                    self.sources[x] = given
+                    self.fixed.update([x] if self.fixed.issuperset(given) else [])
+            self._visit_from(layer, calls)
+
+    def _visit_from(self, start: Computation, layers: list[Instruction[Layer]]) -> None:
+        pending: list[tuple[Computation, dict[int, Instruction]]] = [(start, {})]
         while pending:
             computation, given = pending.pop()
-            order = computation.post_order()
+            self.layers[computation], order = layers, computation.post_order()
             self._visit(order, computation, given)
             pending += [each for x in order if x.called for each in _unchanging_operands(x)]
 

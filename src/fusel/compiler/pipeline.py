@@ -14,6 +14,8 @@ from fusel.passes.fusion.model import TilingModel
 from fusel.passes.fusion.outline import Reasons
 from fusel.passes.fusion.planar import store_state_by_component
 from fusel.passes.fusion.stages import form_stages
+from fusel.passes.layers.copying import inline_layers
+from fusel.passes.layers.sharing import share_layers
 from fusel.passes.narrow_products import fit_narrow_products
 from fusel.passes.parallel.passes import batch_passes, note_independent_trips
 from fusel.passes.pipeline import Pass, Pipeline
@@ -54,6 +56,7 @@ def lowering_passes(machine: Machine, own: Sequence[Pass]) -> Pipeline:
 
     return Pipeline(
         PREPARE,
+        share_layers,
         *([] if isinstance(machine, Multicore) else [split_transforms]),  # A GPU's kernel knows only rows.
         EXPAND_TO_CORE,
         SIMPLIFY,
@@ -83,7 +86,10 @@ def fusing_passes(model: TilingModel, reasons: Reasons) -> Pipeline:
     def fuse_stages(module: Module) -> bool:
         return form_stages(module, model.machine, reasons)
 
+    def copy_layers(module: Module) -> bool:
+        return inline_layers(module, reasons)
+
     def join_stages(module: Module) -> bool:
         return form_kernels(module, model, reasons)
 
-    return Pipeline(fuse_stages, join_stages)
+    return Pipeline(fuse_stages, copy_layers, join_stages)

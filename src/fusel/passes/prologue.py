@@ -23,6 +23,8 @@ _SELECTIONS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
 _STORED = (ops.WEIGHT, ops.PARAMETER, ops.CONSTANT)
 _NEGLIGIBLE_BYTES = 64
 
+_Value = tuple[Instruction, Instruction | None]  # In a shared layer, with the call that it is for.
+
 
 @dataclass(frozen=True)
 class Split:
@@ -51,9 +53,11 @@ def split_prologue(module: Module) -> Split | None:
             apply_rules(module, _DROP_MARKS)
         return None
     split, numbers = _outline(module, values, stored)
-    for x in stored:
+    for count, x in enumerate(stored):
         home = values.homes[x]
-        attrs = Weight(len(module.weights) + numbers[x])
+        for call in values.layers[home]:
+            call.attrs.weights[~count] = numbers[x, call]
+        attrs = Weight(~count if values.layers[home] else numbers[x, None])
         home.replace_uses(x, home.add(Instruction(ops.WEIGHT, x.shape, attrs=attrs, metadata=x.metadata)))
     while apply_rules(module, _TIDY):
         pass
@@ -97,26 +101,38 @@ def _source_bytes(values: FixedValues) -> dict[Instruction, float]:
 
 def _outline(
     module: Module, values: FixedValues, stored: list[Instruction]
-) -> tuple[Split, dict[Instruction, int]]:
-    """The prologue, and which of its results each stored value is. Equal values are one result."""
+) -> tuple[Split, dict[_Value, int]]:
+    """The prologue, and the number of the weight that each stored value is. Equal values are one result."""
     b = Builder(Computation("prologue"))
-    twins: dict[Instruction, Instruction] = {}
+    twins: dict[_Value, Instruction] = {}
     reads: dict[Weight | Parameter, Instruction] = {}
     built: dict[object, Instruction] = {}
-    for x in post_order(stored, values.sources.__getitem__):
-        operands = tuple(twins[source] for source in values.sources[x])
-        if x.op is ops.WEIGHT or x.op is ops.PARAMETER:
+
+    def sources(value: _Value) -> list[_Value]:
+        x, call = value
+        if call and x.op is ops.PARAMETER:
+            return [(call.operands[x.attrs.number], None)]
+        return [(source, call) for source in values.sources[x]]
+
+    wanted: list[_Value] = []
+    for x in stored:
+        calls = values.layers[values.homes[x]]
+        wanted += [(x, call) for call in calls] if calls else [(x, None)]
+    for value in post_order(wanted, sources):
+        x, operands = value[0], tuple([twins[source] for source in sources(value)])
+        if is_kept(x) or values.sources[x] != x.operands:
+            twins[value] = operands[0]
+        elif x.op is ops.WEIGHT or x.op is ops.PARAMETER:
             if x.attrs not in reads:
                 reads[x.attrs] = b.parameter(len(reads), x.shape)
-            twins[x] = reads[x.attrs]
-        elif is_kept(x) or values.sources[x] != x.operands:
-            twins[x] = operands[0]
+            twins[value] = reads[x.attrs]
         else:
             key = (x.op, x.shape, x.attrs, x.called, operands)
             if key not in built:
                 built[key] = b.computation.add(x.clone(operands))
-            twins[x] = built[key]
-    results = {twin: number for number, twin in enumerate(dict.fromkeys(twins[x] for x in stored))}
+            twins[value] = built[key]
+    results = dict.fromkeys(twins[value] for value in wanted)
+    numbers = {twin: number for number, twin in enumerate(results, len(module.weights))}
     b.computation.root = b.pack(list(results))
     prologue = Module(f"{module.name}.prologue", b.computation).clone()  # It shared its reducers.
-    return Split(prologue, tuple(reads)), {x: results[twins[x]] for x in stored}
+    return Split(prologue, tuple(reads)), {value: numbers[twins[value]] for value in wanted}

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from fusel.analysis.ranges import Ranges
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.layers import LAYER
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.passes.algebra import (
     arithmetic,
@@ -77,7 +78,7 @@ class _Simplifier:
                 Rule(_APPLYING, self.share_callees),
                 _LOCAL_RULES,
                 *range_rules(self.ranges),
-                Rule(CONTROL_FLOW, self.settle_callees),
+                Rule((*CONTROL_FLOW, LAYER), self.settle_callees),
                 hoist_invariants,  # Last, because these judge a computation by what is left in it.
                 select_trivial_branches,
                 join_trips,
@@ -96,7 +97,8 @@ class _Simplifier:
         """Returns a copy of the caller if they changed, so that the rules see it again."""
         if self.settled.issuperset(caller.called):
             return None
-        self.ranges.enter(caller)
+        if caller.op is not LAYER:
+            self.ranges.enter(caller)
         changes = [self.settle(callee) for callee in caller.called]
         return b.computation.add(caller.clone(caller.operands)) if any(changes) else None
 

@@ -10,9 +10,11 @@ from fusel.backends.cpu.generator import CpuCode
 from fusel.compiler.compilation import Compilation
 from fusel.forks import cached_property
 from fusel.hlo import ops
+from fusel.hlo.layers import LAYER, layer_calls
 from fusel.hlo.module import Computation, Instruction, Metadata, Module, post_order
 from fusel.hlo.places import called_from, is_own
 from fusel.passes.fusion.outline import fusible_computations
+from fusel.passes.layers.copying import inline_layers
 from fusel.passes.pipeline import Pipeline
 from fusel.report.hlo_graphs import is_fusion_result
 
@@ -45,21 +47,29 @@ class Recording(Compilation):
         self.paths = {place.path for metadata in set(cited) for place in metadata.frames}
         self.caller, self._caller = caller.place if caller else None, caller
         super().__init__(module, CpuBackend())
+        self.source = module
         self.passes: list[PassRecord] = []
         self.source_opcodes = _count_opcodes(module)
         _ = self.optimized
 
     def _fuse(self, module: Module) -> None:
         computations = fusible_computations(module)
-        _name_apart(computations)
-        _name_apart(x for computation in computations for x in computation.instructions)
+        _name_apart(module)
         callers = {module.entry: self._caller}
         for computation in computations:
             for x in computation.instructions:
+                if x.op is LAYER:
+                    callers[x.called[0]] = self._caller
+                    labels = [pair for pair in x.attrs.labels.items() if isinstance(pair[0], Metadata)]
+                    x.attrs.labels.update(
+                        [called_from(each, self._caller) for each in pair] for pair in labels
+                    )
+                    continue
                 if x.metadata or x.called or computation is not module.entry:
                     x.metadata = called_from(x.metadata, callers[computation])
                 callers |= dict.fromkeys(x.called, x.metadata)
         self.unfused = module.clone()
+        inline_layers(self.unfused, {})
         super()._fuse(module)
 
     def _run(self, passes: Pipeline, module: Module) -> None:
@@ -147,11 +157,26 @@ def _cite_own_lines(module: Module) -> None:
                 x.metadata = Metadata(x.metadata.op_name if x.metadata else "", module.path, x.line)
 
 
-def _name_apart(things: Iterable[Instruction] | Iterable[Computation]) -> None:
+def _name_apart(module: Module) -> None:
+    """With the copies that each layer will get of what it shares."""
     copies: dict[str, int] = {}
-    for thing in things:
-        hint = thing.name
-        while thing.name in copies:
+
+    def fresh(hint: str) -> str:
+        name = hint
+        while name in copies:
             copies[hint] += 1
-            thing.name = f"{hint}#{copies[hint]}"
-        copies[thing.name] = 1
+            name = f"{hint}#{copies[hint]}"
+        copies[name] = 1
+        return name
+
+    def named(root: Computation) -> list[Instruction | Computation]:
+        computations = fusible_computations(Module("", root))
+        return [*(x for each in computations for x in each.instructions), *computations]
+
+    hints = {thing: thing.name for thing in named(module.entry)}
+    for thing, hint in hints.items():
+        thing.name = fresh(hint)
+    for layer, calls in layer_calls(module.entry).items():
+        shared = named(layer)
+        for labels in (call.attrs.labels for call in calls):
+            labels |= {thing.name: fresh(labels.get(hints[thing], hints[thing])) for thing in shared}

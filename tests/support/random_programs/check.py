@@ -28,6 +28,7 @@ from fusel.hlo.verifier import verify
 from fusel.native.abi import ENTRY_NAME, Context, Status
 from fusel.native.backend import Library
 from fusel.passes.control import column_state
+from fusel.passes.layers import sharing
 from fusel.passes.parallel import chunks
 from fusel.passes.parallel.sizes import Choice
 from fusel.runtime.imports import HostCalls, lapack_table
@@ -69,7 +70,10 @@ def _comparisons(case):
         target = replace(target, cold_share=4)
     expected = _observe(lambda host: host.interpret(module, *arguments))
     compilation = Compilation(module, CpuBackend(), target, verify=case.is_stepped)
-    with _as_if_large() if case.target == "eager" else nullcontext():
+    with (
+        _as_if_large() if case.target == "eager" else nullcontext(),
+        mock.patch.multiple(sharing, _FEWEST_SAVED=1, _SMALLEST_LAYER=1),
+    ):
         verify(compilation.optimized)
 
     def blame_passes():

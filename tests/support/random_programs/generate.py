@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from support.random_programs import control, elementwise, movement, parallel, products, reductions
+from support.random_programs import control, elementwise, layers, movement, parallel, products, reductions
 from support.random_programs.inexact import ENDINGS
 from support.random_programs.scope import Draft, Scope
 
@@ -52,6 +52,10 @@ _THEMES = (
     ),
     # Nests that differ only in their trips and strides, on targets that share even small ones.
     _Theme(12, {4000: 3, 40_000: 4, 200_000: 2}, {control.twins: 1}, ["eager", "wide", "narrow", "host"]),
+    # Equal layers, which share their passes.
+    _Theme(
+        12, {300: 2, 4000: 4, 40_000: 2}, {layers.stack: 2, elementwise.binary: 1, reductions.normalize: 1}
+    ),
     # Loops that go through the columns of their state.
     _Theme(4, {300: 1, 4000: 1}, {control.loop: 3, control.column: 1}, ["eager"]),
     # Work for several threads, on a target that shares however little there is.
@@ -82,6 +86,7 @@ def generate(seed):
         [ending] = rng.choices(list(ENDINGS), list(ENDINGS.values()))
         inexact = [ending(s, s.values[-1])] if s.chance(0.2) else []
     exact = [x for x in s.values[1:] if not x.users] + rng.choices(s.values, k=rng.choice([0, 0, 0, 1, 2]))
+    exact += s.draft.returned
     s.finish(s.pack([s.pack(exact or s.values[-1:]), s.pack([x for x in inexact if x])]))
     donations = tuple(Donation(n) for n in s.some_axes(len(s.draft.arguments), 0.7 * s.chance(0.3)))
     text = str(Module(f"seed_{seed}", s.computation, donations=donations))

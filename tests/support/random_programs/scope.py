@@ -63,6 +63,7 @@ class Draft:
     arguments: list = field(default_factory=list)
     bounds: dict = field(default_factory=dict)  # Of values that are whole numbers; for complex, |re| + |im|.
     known_bits: set = field(default_factory=set)
+    returned: list = field(default_factory=list)  # Values of the entry that are results, used or not.
     chains: int = 0  # Of host callbacks.
 
 

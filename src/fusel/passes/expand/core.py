@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from fusel.errors import UnsupportedError
 from fusel.hlo import ops
 from fusel.hlo.dtype import DType
+from fusel.hlo.layers import LAYER
 from fusel.hlo.module import Instruction, Module
 from fusel.hlo.ops.custom_calls import is_host_callback, is_lapack_call
 from fusel.hlo.ops.definition import OpDef
@@ -34,7 +35,7 @@ _STRUCTURE = (*_INPUTS, ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.BITCAST, ops.CUSTO
 _INDEXING = (ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.SCATTER)
 _LINEAR_ALGEBRA = (ops.FFT, ops.CHOLESKY, ops.TRIANGULAR_SOLVE)
 _MOVEMENT = (ops.COPY, ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.PAD)
-_CARRYING = (ops.CONCATENATE, ops.WHILE, ops.CONDITIONAL, ops.SORT)
+_CARRYING = (ops.CONCATENATE, ops.WHILE, ops.CONDITIONAL, LAYER, ops.SORT)
 _COMPUTING = (ops.IOTA, ops.TOPK, ops.REDUCE, ops.REDUCE_WINDOW, ops.DOT, ops.CONVOLUTION)
 _NEVER_CORE = (ops.REAL, ops.IMAG, ops.COMPLEX, ops.STOCHASTIC_CONVERT)
 _ELEMENTWISE = tuple(op for op in ops.OPS.values() if op.is_elementwise and op not in _NEVER_CORE)

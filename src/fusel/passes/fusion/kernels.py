@@ -108,8 +108,8 @@ class _KernelFormer:
         attempt = first, second, _ = self._group(producer), self._group(consumer), key
         if first is second:
             return True
-        refusal = self.refusals.get(attempt, _CYCLE)
-        if refusal is _CYCLE or (refusal is _LOSES_AXES and may_lose_axes):
+        earlier = self.refusals.get(attempt, _CYCLE)
+        if earlier is _CYCLE or (earlier is _LOSES_AXES and may_lose_axes):
             if (refusal := self._try_join(graph, first, second, key, may_lose_axes)) is None:
                 return True
             self.refusals[attempt] = refusal

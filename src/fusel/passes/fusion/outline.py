@@ -8,21 +8,23 @@ import numpy as np
 
 from fusel.hlo import ops
 from fusel.hlo.attributes import Fusion, Literal, Parameter, TupleIndex
+from fusel.hlo.layers import LAYER
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import Shape, TupleShape
 from fusel.loops.roots import overwritten_count
 from fusel.passes.duplicates import fingerprint
 
+_RUNNING = (ops.WHILE, ops.CONDITIONAL, LAYER)
+
 Reasons = dict[Instruction, list[str]]  # Why each fusion stops where it does.
 
 
 def fusible_computations(module: Module) -> list[Computation]:
-    """The entry and what its loops and conditionals run, but no reducers or fused computations."""
+    """The entry and what its loops, conditionals and layers run, but no reducers or fused computations."""
     found = [module.entry]
     for computation in found:
-        found += (
-            c for x in computation.instructions if x.op in (ops.WHILE, ops.CONDITIONAL) for c in x.called
-        )
+        callers = [x for x in computation.instructions if x.called and x.op in _RUNNING]
+        found += dict.fromkeys(callee for x in callers for callee in x.called)
     return found
 
 

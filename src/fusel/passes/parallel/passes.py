@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fusel.analysis.trip_count import has_independent_trips
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.layers import layer_calls
 from fusel.hlo.module import Instruction, Module
 from fusel.loops.machine import Multicore
 from fusel.passes.control.column_state import store_columns_as_rows
@@ -79,6 +80,7 @@ def _rewrite(
         old = set(computation.callees())
         if is_new or (not is_inside and any(x.op in opcodes for x in computation.instructions)):
             changed |= sweep(computation, rule_sets[is_inside])
+        pending += [(layer, is_inside, is_new) for layer in layer_calls(computation)]
         for x in computation.instructions:
             if x.op in CONTROL_FLOW:
                 pending += [

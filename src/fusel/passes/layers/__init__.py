@@ -1,0 +1,1 @@
+"""Equal layers are simplified, packed and cut into stages once."""
