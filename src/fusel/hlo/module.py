@@ -165,7 +165,7 @@ class Computation:
         for operand in instruction.operands:
             operand.users[instruction] = None
         if isinstance(instruction.attrs, Parameter):
-            self._parameters[instruction.attrs.number] = cast(Instruction[Parameter], instruction)
+            self._parameters[instruction.attrs.number] = cast("Instruction[Parameter]", instruction)
         return instruction
 
     def remove(self, instruction: Instruction) -> None:

@@ -18,12 +18,12 @@ _FULLEST = 0.8  # A block is up to a quarter larger than its array.
 @contextmanager
 def warming(runtime: NativeRuntime, shapes: Iterable[Shape]) -> Iterator[None]:
     """Afterwards the heap has idle blocks for as many of these arrays as its limit allows."""
-    arrays: list[Array] = []
     room = (runtime.idle_limit - runtime.idle_bytes) * _FULLEST
-    with suppress(OutOfMemoryError):
-        for shape in shapes:
-            if (room := room - shape.byte_size) >= 0:
-                arrays.append(runtime.empty(shape))
+    wanted = [shape for shape in shapes if (room := room - shape.byte_size) >= 0]
+    arrays: list[Array] = []
+    if sum(shape.byte_size for shape in wanted) >= _LEAST_BYTES:
+        with suppress(OutOfMemoryError):
+            arrays += map(runtime.empty, wanted)
     spans = np.array([(array.ctypes.data, array.nbytes) for array in arrays], np.uint64)
     stop = np.zeros(1, np.int32)
 
@@ -31,7 +31,7 @@ def warming(runtime: NativeRuntime, shapes: Iterable[Shape]) -> Iterator[None]:
         runtime.touch(spans.ctypes.data, len(held), stop.ctypes.data)
 
     thread = threading.Thread(target=touch, args=[arrays], name="fusel-warming", daemon=True)
-    if sum(array.nbytes for array in arrays) >= _LEAST_BYTES:
+    if arrays:
         with suppress(RuntimeError):  # No thread is to be had.
             thread.start()
     try:

@@ -96,14 +96,16 @@ def _write_obtain(f: Builder) -> None:
     is_staggered = (capacity >= _STAGGERED_BYTES).to(S64)
     stagger = (heap[Heap.STAGGER] + is_staggered * _STAGGER_STEP) & (_STAGGER_PERIOD - 1)
     heap[Heap.STAGGER] = stagger
-    lead = is_staggered * stagger + ALIGNMENT
+    lead = is_staggered * stagger
 
-    origin = f.call("malloc", POINTER, alignment + lead + capacity)
+    origin = f.call("malloc", POINTER, ALIGNMENT + lead + alignment + capacity)
     return_if(f, origin.eq(0), origin)
-    start = f.address(origin, -origin.to(S64) & (alignment - 1))
+    # A block starts just before its huge pages, so that writing its header does not clear one of them.
+    earliest = f.address(origin, lead + ALIGNMENT)
+    aligned = f.address(earliest, -earliest.to(S64) & (alignment - 1))
     with f.when(is_huge):
-        system_calls(f).prefer_huge_pages(start, lead + capacity)
-    block = Record(f, f.address(start, lead))
+        system_calls(f).prefer_huge_pages(aligned, capacity)
+    block = Record(f, f.address(aligned, -lead))
     block[_Header.ORIGIN] = origin
     block[_Header.CAPACITY] = capacity
     block[_Header.SIZE_CLASS] = size_class
