@@ -61,7 +61,7 @@ class Variable(Atom):
         self.low, self.high = 0, extent - 1
         self.key = (0, self.serial)
         self.variables = frozenset((self,))
-        self.expr = _alone(self)
+        self.expr = _made(((self, 1),), 0, 0, extent - 1, self.variables, 0) if extent > 1 else _alone(self)
 
     def substitute(self, binding: Binding) -> Expr:
         return binding.get(self, self.expr)
@@ -128,8 +128,10 @@ class Expr:
         self.constant = low = high = constant
         variables, complexity = _NO_VARIABLES, 0
         for atom, factor in terms:
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
+            if factor > 0:
+                low, high = low + factor * atom.low, high + factor * atom.high
+            else:
+                low, high = low + factor * atom.high, high + factor * atom.low
             variables = variables | atom.variables if variables else atom.variables
             complexity += atom.complexity
         self.low, self.high, self.variables, self.complexity = low, high, variables, complexity
@@ -142,17 +144,21 @@ class Expr:
 
     def __add__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
-            return self._shifted(other) if other else self
+            return (
+                _made(
+                    self.terms,
+                    self.constant + other,
+                    self.low + other,
+                    self.high + other,
+                    self.variables,
+                    self.complexity,
+                )
+                if other
+                else self
+            )
         if not other.terms or not self.terms:
             return self + other.constant if self.terms else other + self.constant
         return weighted_sum(((self, 1), (other, 1)))
-
-    def _shifted(self, offset: int) -> Expr:
-        shifted = Expr.__new__(Expr)
-        shifted.terms, shifted.variables, shifted.complexity = self.terms, self.variables, self.complexity
-        shifted.constant = self.constant + offset
-        shifted.low, shifted.high = self.low + offset, self.high + offset
-        return shifted
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + -other if isinstance(other, int) else weighted_sum(((self, 1), (other, -1)))
@@ -163,7 +169,12 @@ class Expr:
     def __mul__(self, factor: int) -> Expr:
         if factor in (0, 1):
             return self if factor else ZERO
-        return Expr(tuple([(atom, f * factor) for atom, f in self.terms]), self.constant * factor)
+        terms, ends = (
+            tuple([(atom, f * factor) for atom, f in self.terms]),
+            (self.low * factor, self.high * factor),
+        )
+        low, high = ends if factor > 0 else ends[::-1]
+        return _made(terms, self.constant * factor, low, high, self.variables, self.complexity)
 
     def __floordiv__(self, divisor: int) -> Expr:
         if divisor == 1:
@@ -255,6 +266,21 @@ Index = tuple[Expr, ...]
 ZERO = Expr((), 0)
 
 
+def _made(
+    terms: tuple[Term, ...],
+    constant: int,
+    low: int,
+    high: int,
+    variables: frozenset[Variable],
+    complexity: int,
+) -> Expr:
+    """One whose bounds are known already."""
+    expr = object.__new__(Expr)
+    expr.terms, expr.constant, expr.variables = terms, constant, variables
+    expr.low, expr.high, expr.complexity = low, high, complexity
+    return expr
+
+
 def constant(value: int) -> Expr:
     return Expr((), value) if value else ZERO
 
@@ -264,7 +290,7 @@ def weighted_sum(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     for expr, weight in parts:
         offset += expr.constant * weight
         for atom, factor in expr.terms:
-            merged[atom] = merged.get(atom, 0) + factor * weight
+            merged[atom] = merged[atom] + factor * weight if atom in merged else factor * weight
     return Expr(tuple([(atom, n) for atom in sorted(merged, key=_KEY) if (n := merged[atom])]), offset)
 
 

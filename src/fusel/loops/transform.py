@@ -118,7 +118,7 @@ def split_axes(stage: ir.Stage) -> ir.Stage:
         outer, inner = Variable(axis.extent // size), Variable(size)
         stage = substitute(stage, {axis: outer.expr * size + inner.expr}, {axis: [outer, inner]})
     long = [tuple(axis for axis in axes if axis.extent > 1) for axes in (stage.axes, stage.reduced)]
-    return replace(stage, axes=long[0], reduced=long[1])
+    return stage if long == [stage.axes, stage.reduced] else replace(stage, axes=long[0], reduced=long[1])
 
 
 def _divisions(stage: ir.Stage) -> Iterator[tuple[Variable, int]]:
@@ -145,10 +145,10 @@ def merge_axes(stage: ir.Stage, apart: Variable | None = None) -> ir.Stage:
     exprs = [node.expr for node in stage.nodes if node.expr.terms]
 
     def walk_as_one(outer: Variable, inner: Variable) -> bool:
-        strides = ((expr.stride(outer), expr.stride(inner)) for expr in exprs)
-        return apart not in (outer, inner) and all(
-            step is not None and leap == step * inner.extent for leap, step in strides
-        )
+        for expr in exprs:
+            if (step := expr.stride(inner)) is None or expr.stride(outer) != step * inner.extent:
+                return False
+        return apart not in (outer, inner)
 
     binding: dict[Variable, Expr] = {}
     axes: dict[Variable, list[Variable]] = {}
@@ -267,8 +267,10 @@ def _is_digit(address: Expr, axis: Variable, stride: int) -> bool:
     if (
         not address.complexity and address.stride(axis) == stride
     ):  # Mostly the other terms lie to either side.
-        lower = [(atom, factor) for atom, factor in address.terms if factor % span and atom is not axis]
-        rest = Expr(tuple(lower), address.constant % span)
-        if rest.low >= 0 and rest.high < stride:
+        low = high = address.constant % span
+        for atom, factor in address.terms:
+            if factor % span and atom is not axis:
+                low, high = low + min(0, factor) * atom.high, high + max(0, factor) * atom.high
+        if low >= 0 and high < stride:
             return True
     return address // stride % axis.extent == axis.expr

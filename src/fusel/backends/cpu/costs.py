@@ -6,6 +6,7 @@ little until they are the limit.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fusel.backends.cpu.machine import Cpu
@@ -19,6 +20,7 @@ from fusel.loops.gathers import permute_count
 from fusel.loops.points import WIDEST_SHUFFLED_STRIDE
 from fusel.loops.transform import panel_of, stride_between_edges
 
+_FREE = (ir.Constant, ir.Access)
 _SLACK = 2  # A loop that only just hides an accumulator's latency never makes up for a stall.
 _WIDEST_BLOCK = 4  # Vectors, in a block of several rows.
 _LOOP_SIZE = 20  # Instructions.
@@ -27,6 +29,8 @@ _LONG_CHAIN = 24  # From this length on, one vector's dependent instructions lea
 
 
 def _node_cost(node: ir.Node) -> float:
+    if isinstance(node, _FREE):
+        return 0
     match node:
         case ir.Apply():
             return elementwise_cost(node.instruction)
@@ -34,7 +38,7 @@ def _node_cost(node: ir.Node) -> float:
             return computation_cost(node.computation)
         case ir.Word():
             return 2.5 * (len(node.operands) - 1) + bool(node.flips)
-    return 0 if isinstance(node, ir.Constant | ir.Access) else 1
+    return 1
 
 
 class StageCosts:
@@ -54,11 +58,9 @@ class StageCosts:
             body = [node for node in body if node is not packed]
         self.accesses = [node for node in body if isinstance(node, ir.Access) and node.variables]
         self.work: dict[frozenset[Variable], float] = defaultdict(float)
-        self._work_by_size: dict[tuple[frozenset[Variable], int], float] = defaultdict(float)
-        for node in body:
-            self.work[node.variables] += (cost := _node_cost(node))
-            sized = node.operands[0] if node.dtype is DType.PRED and node.operands else node
-            self._work_by_size[node.variables, sized.dtype.byte_size] += cost or 1
+        self._costs = [(node, _node_cost(node)) for node in body]
+        for node, cost in self._costs:
+            self.work[node.variables] += cost
         if reduction:
             step = computation_cost(reduction.reducer) if reduction.reducer else 1
             step += reduction.instruction is not None and not reduction.instruction.adds
@@ -69,11 +71,10 @@ class StageCosts:
         """The size that most of the work along an axis is done in."""
         if self.stage.reduction and self.stage.is_product:
             return self.stage.reduction.initial[0].dtype.byte_size
-        if len(sizes := {byte_size for _, byte_size in self._work_by_size}) == 1:
-            return sizes.pop()
         shares: dict[int, float] = defaultdict(float)
-        for (axes, byte_size), work in self._work_by_size.items():
-            shares[byte_size] += work * (axis in axes)
+        for node, cost in self._costs:
+            sized = node.operands[0] if node.dtype is DType.PRED and node.operands else node
+            shares[sized.dtype.byte_size] += (cost or 1) * (axis in node.variables)
         return max(shares, key=lambda size: shares[size] * size, default=self.stage.roots[0].dtype.byte_size)
 
     def reuse(self, node: ir.Node) -> int:
@@ -224,28 +225,41 @@ class VectorCosts:
                     arithmetic[-1] += math.log2(self.lanes) - self._gathering_cost(access, stride)
         return RowWork(Counts(*arithmetic), Counts(*accesses), is_square)
 
-    def estimate(self, work: RowWork, height: int, vectors: int, rows: int) -> tuple[float, float]:
-        """The cost and the code size with blocks of `vectors` by `rows`, over an axis of `height` rows."""
-        cpu, (once, per_row, per_vector, each), accesses = self.cpu, work.arithmetic, work.accesses
+    def estimates(
+        self, work: RowWork, height: int, vectors: int, heights: Iterable[int]
+    ) -> Iterator[tuple[int, float, float]]:
+        """Each of `heights` with its cost and code size, for blocks that are `vectors` wide."""
+        cpu, (once, per_row, per_vector, each), moves = self.cpu, work.arithmetic, work.accesses
         is_reduction = self.stage.reduction is not None
         least = cpu.latency_instructions + _SLACK if is_reduction else 2
-        chain = each + per_vector if rows == 1 and not is_reduction else each
-        stall = 1 + 0.5 * min(1, (chain - 4) / _LONG_CHAIN) if chain > 4 else 1
-        cost, size = 0.0, self._packing_size
+        port, access, loop = cpu.port_instructions, cpu.access_instructions, cpu.loop_instructions
         blocks, left_over = divmod(self.length, vectors * self.lanes)
-        widths = [(blocks, vectors)] if blocks else []
-        if left_over:
-            widths.append((1, -(-left_over // self.lanes)))
-        for tall_count, tall in ((height // rows, rows), (1, height % rows)):
-            for wide_count, wide in widths if tall_count and tall else ():
-                computing = (each * tall + per_vector) * wide + per_row * tall + once
-                moving = (accesses.each * tall + accesses.per_vector) * wide
-                moving = moving + accesses.per_row * tall + accesses.once
-                accumulators = tall * wide if self._is_along_results else tall
-                size += computing + moving + self.finishing * accumulators + _LOOP_SIZE
-                busiest = max(
-                    computing * stall if wide % 2 else computing, moving * cpu.port_instructions, least
-                )
-                block = busiest + moving * cpu.access_instructions + cpu.loop_instructions
-                cost += wide_count * tall_count * block
-        return cost * (self.costs.point_count // (self.length * height)) + self.fixed, size
+        # For each width: how many blocks have it, whether it is odd, and what a block and each row take.
+        widths = [
+            (
+                count,
+                wide % 2,
+                per_vector * wide + once,
+                each * wide + per_row,
+                moves.per_vector * wide + moves.once,
+                moves.each * wide + moves.per_row,
+                self.finishing * (wide if self._is_along_results else 1),
+            )
+            for count, wide in ((blocks, vectors), (1, -(-left_over // self.lanes)))
+            if count and wide
+        ]
+        planes = self.costs.point_count // (self.length * height)
+        for rows in heights:
+            chain = each + per_vector if rows == 1 and not is_reduction else each
+            stall = 1 + 0.5 * min(1, (chain - 4) / _LONG_CHAIN) if chain > 4 else 1
+            cost, size = 0.0, self._packing_size
+            for tall_count, tall in ((height // rows, rows), (1, height % rows)):
+                if not (tall_count and tall):
+                    continue
+                for count, is_odd, computing, row_computing, moving, row_moving, finishing in widths:
+                    computing += row_computing * tall
+                    moving += row_moving * tall
+                    size += computing + moving + finishing * tall + _LOOP_SIZE
+                    busiest = max(computing * stall if is_odd else computing, moving * port, least)
+                    cost += count * tall_count * (busiest + moving * access + loop)
+            yield rows, cost * planes + self.fixed, size

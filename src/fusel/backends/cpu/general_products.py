@@ -16,7 +16,9 @@ def is_matrix_block(stage: ir.Stage, schedule: Schedule) -> bool:
     """Rows by vectors, one term at a time. Unrolled terms share loads, which takes known strides."""
     blocked = [axis for axis, size in schedule.block.items() if size > 1]
     is_plain = stage.is_product and not stage.stores and schedule.vector in blocked
-    return is_plain and len(blocked) == 2 and set(blocked).issubset(stage.axes)
+    # Results that are stored lane by lane would then be fetched and loaded so too.
+    is_dense = stage.reduction and schedule.vector and stage.reduction.results[0].stride(schedule.vector) == 1
+    return is_plain and bool(is_dense) and len(blocked) == 2 and set(blocked).issubset(stage.axes)
 
 
 def with_one_outer_loop(stage: ir.Stage, schedule: Schedule) -> tuple[ir.Stage, Schedule]:

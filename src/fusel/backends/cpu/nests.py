@@ -152,7 +152,7 @@ class _Nest:
     def emit_reduction(self) -> None:
         stage, schedule = self.stage, self.schedule
         fetches = (*next_rows(stage, schedule, self.cpu), *next_columns(stage, schedule, self.cpu))
-        stage = replace(stage, stores=(*stage.stores, *fetches))
+        stage = replace(stage, stores=(*stage.stores, *fetches)) if fetches else stage
         for sweep in self.blocks.loops(stage.reduced, self.blocks.whole, schedule.sweep):
             is_first = None
             if any(sweep[axis][1] < axis.extent for axis in stage.reduced):
@@ -280,4 +280,5 @@ def _without_single_trips(stage: ir.Stage, schedule: Schedule) -> ir.Stage:
         tuple(axis for axis in each if axis.extent > 1 or axis is schedule.vector)
         for each in (stage.axes, stage.reduced)
     )
-    return replace(stage, axes=axes, reduced=reduced)
+    is_same = len(axes) + len(reduced) == len(stage.axes) + len(stage.reduced)
+    return stage if is_same else replace(stage, axes=axes, reduced=reduced)

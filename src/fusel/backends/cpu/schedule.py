@@ -56,9 +56,8 @@ class Schedule:
         """The same blocks, for a part of the stage, which has other axes in the place of these."""
         block = {axes[axis]: min(size, axes[axis].extent) for axis, size in self.block.items()}
         vector = self.vector and axes[self.vector]
-        return replace(
-            self, vector=vector, block=block, packed=None, shared=None, outer=(), inner=(), sweep={}
-        )
+        sizes = self.width, self.ways, self.body_size, self.is_square
+        return Schedule(vector, self.lanes, block, self.cycles, None, None, (), (), {}, *sizes)
 
     def with_one_vector(self) -> "Schedule":
         """For a stage without a reduction."""
@@ -79,11 +78,11 @@ class Priced(NamedTuple):
 
 def best_block(option: VectorCosts, repeats: float) -> Priced:
     best = None
-    for across, vectors, rows, work in _blocks(option, option.cpu):
-        cost, size = option.estimate(work, across.extent if across else 1, vectors, rows)
-        score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
-        if best is None or score < best[0]:
-            best = score, cost, across, vectors, rows
+    for across, vectors, heights, work in _blocks(option, option.cpu):
+        for rows, cost, size in option.estimates(work, across.extent if across else 1, vectors, heights):
+            score = cost * repeats * (1 + size * _SIZE_TOLERANCE) + size * _CODE_PRICE
+            if best is None or score < best[0]:
+                best = score, cost, across, vectors, rows
     assert best
     score, cost, across, vectors, rows = best
     return _priced(score, cost, option, vectors, across, rows)
@@ -116,7 +115,9 @@ def _block_like(example: Example, stage: ir.Stage, cpu: Cpu) -> Priced | None:
     across = axes[rows[0]] if rows else None
     height = min(chosen.block[rows[0]], across.extent) if across else 1
     vectors = min(ceiling(chosen.block[chosen.vector], chosen.lanes), ceiling(option.length, option.lanes))
-    cost, _ = option.estimate(option.row_work(across), across.extent if across else 1, vectors, height)
+    [(_, cost, _)] = option.estimates(
+        option.row_work(across), across.extent if across else 1, vectors, [height]
+    )
     return _priced(cost, cost, option, vectors, across, height)
 
 
@@ -189,8 +190,8 @@ def _vector_options(costs: StageCosts, reducer: Reducer | None, cpu: Cpu) -> lis
     return good or [*options, VectorCosts(costs, None, cpu)]
 
 
-def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, int, int, RowWork]]:
-    """The blocks worth pricing: some vectors, by some rows across another axis."""
+def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, int, list[int], RowWork]]:
+    """The blocks worth pricing: some vectors, by some numbers of rows across another axis."""
     stage = option.stage
     needed = -(-option.length // option.lanes)
     registers = cpu.vector_registers // (len(stage.reduction.results) if stage.reduction else 1)
@@ -201,15 +202,16 @@ def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, in
     if option.panel_width:  # A block must not straddle two.
         widths = [count for count in widths if option.panel_width % (count * option.lanes) == 0] or [1]
     work = option.row_work(None)
-    yield from ((None, vectors, 1, work) for vectors in widths)
+    for vectors in widths:
+        yield None, vectors, [1], work
     others = [axis for axis in reversed(stage.axes) if axis is not option.vector and axis.extent > 1]
     for across in () if stage.is_scatter else others:
         work = option.row_work(across)
         shares = work.shared_fraction >= (0.25 if stage.reduction else 1)
         if work.is_square:
-            yield across, 1, option.lanes, work
+            yield across, 1, [option.lanes], work
         elif not stage.reduction:
-            yield from [(across, 1, min(4, across.extent), work)] * shares
+            yield from [(across, 1, [min(4, across.extent)], work)] * shares
         elif shares or (needed < 4 and across is others[0]):
             is_aliased = any(_shares_cache_sets(access, across, cpu) for access in option.costs.accesses)
             for vectors in widths[: 4 if shares else 1]:
@@ -217,7 +219,7 @@ def _blocks(option: VectorCosts, cpu: Cpu) -> Iterator[tuple[Variable | None, in
                 if is_aliased:
                     most = min(most, cpu.cache_ways)
                 heights = {most, most - 1, most - 2, 4, 8, even_size(across.extent, most, 1)}
-                yield from ((across, vectors, rows, work) for rows in sorted(heights) if 1 < rows <= most)
+                yield across, vectors, [rows for rows in sorted(heights) if 1 < rows <= most], work
 
 
 def _shares_cache_sets(access: ir.Access, across: Variable, cpu: Cpu) -> bool:

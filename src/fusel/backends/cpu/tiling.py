@@ -82,8 +82,13 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
     schedule = choose_schedule(in_words(stage, cpu), cpu, repeats=1)
     factor = ir.operands_first([schedule.shared] if schedule.shared else [])
     shared = frozenset(node.buffer for node in factor if isinstance(node, ir.Load))
-    panels, rereading, packing = None, defaultdict[int, float](float), defaultdict[int, float](float)
-    digits, axes, cuts = {}, {}, defaultdict[tuple[ir.Buffer, int], float](float)
+    panels, digits, axes = None, {}, {}
+    rereading: dict[int, float] = defaultdict(float)
+    packing: dict[int, float] = defaultdict(float)
+    cuts: dict[tuple[ir.Buffer, int], float] = defaultdict(float)
+    kinds_of = {
+        buffer: {x.variables: x for x in reversed(each)}.values() for buffer, each in by_buffer.items()
+    }
     for number, axis in enumerate(stage.axes):
         # A product reads its factors panel by panel, in one tile or in many.
         if is_by_panel := schedule.shared and stage.is_product and axis is schedule.vector:
@@ -91,8 +96,7 @@ def _profile(lowered: Lowered, cpu: Cpu) -> StageProfile:
         for buffer, accesses in by_buffer.items():
             if stride := digit_stride(accesses, axis):
                 digits[buffer, number] = stride
-            kinds = {access.variables: access for access in reversed(accesses)}.values()
-            for access in kinds:
+            for access in (kinds := kinds_of[buffer]):
                 if is_by_panel and isinstance(access, ir.Load):
                     continue
                 byte_count = touched[buffer] // len(kinds)
