@@ -106,7 +106,7 @@ class Instruction(Generic[Attrs]):
     @property
     def has_effect(self) -> bool:
         """Whether this must run exactly as often as written, even if its result is unused."""
-        return self.has_own_effect or any(callee.has_effect for callee in self.called)
+        return self.has_own_effect or (bool(self.called) and any(callee.has_effect for callee in self.called))
 
     @property
     def has_own_effect(self) -> bool:

@@ -28,9 +28,14 @@ _SEARCHED_WORDS = 8
 
 
 def text_if_small(module: Any) -> str | None:
-    """The text of a verified module, unless that has a large constant."""
-    text: str = module.operation.get_asm(large_elements_limit=LARGE_ELEMENTS, assume_verified=True)
-    return None if "__elided__" in text else text
+    """The text of a verified module, unless that has a large constant.
+
+    In a local scope MLIR does not look for aliases first, which takes as long as printing. It then leaves out
+    resources, as it does large constants.
+    """
+    options = {"large_elements_limit": LARGE_ELEMENTS, "assume_verified": True, "use_local_scope": True}
+    text: str = module.operation.get_asm(**options)
+    return None if "dense_resource<" in text else text
 
 
 def detach_constants(module: Any) -> tuple[Any, Detached]:

@@ -40,15 +40,12 @@ def form_kernels(module: Module, model: TilingModel, reasons: Reasons) -> bool:
 
 @dataclass(eq=False)
 class _Group:
-    stages: dict[Instruction, None]  # In the order of the form's members. The first names the group.
+    node: Instruction  # Its first stage, which names it.
+    stages: dict[Instruction, None]  # In the order of the form's members.
     arrays: dict[ArrayKey, int]  # With their numbers in the form.
     private: frozenset[int]  # Those that nothing else reads.
     form: Form
     time: float
-
-    @property
-    def node(self) -> Instruction:
-        return next(iter(self.stages))
 
 
 class _KernelFormer:
@@ -105,7 +102,12 @@ class _KernelFormer:
         producer, consumer, key = link
         if producer not in self.large and consumer not in self.large:
             return False
-        attempt = first, second, _ = self._group(producer), self._group(consumer), key
+        groups = self.groups
+        first, second = (
+            groups.get(producer) or self._alone(producer),
+            groups.get(consumer) or self._alone(consumer),
+        )
+        attempt = first, second, key
         if first is second:
             return True
         earlier = self.refusals.get(attempt, _CYCLE)
@@ -126,17 +128,18 @@ class _KernelFormer:
                 line = f"not joined with {fusions.get(second, second.node).name}: {refusal}"
                 reasons.setdefault(fusions.get(first, first.node), []).append(line)
 
-    def _group(self, stage: Instruction) -> _Group:
-        if stage not in self.groups:
-            arrays: dict[ArrayKey, int] = {}
-            keys = (*map(array_key, stage.operands), *_results(stage))
-            numbers = tuple([arrays.setdefault(key, len(arrays)) for key in keys])
-            form = self.forms.single(lower(stage.called[0]), numbers)
-            private = frozenset(
-                arrays[key] for key in _results(stage) if self._is_private(key, {stage: None})
-            )
-            self.groups[stage] = _Group({stage: None}, arrays, private, form, self.forms.time(form, private))
-        return self.groups[stage]
+    def _alone(self, stage: Instruction) -> _Group:
+        arrays: dict[ArrayKey, int] = {}
+        results, stages = _results(stage), {stage: None}
+        numbers = tuple(
+            [arrays.setdefault(key, len(arrays)) for key in (*map(array_key, stage.operands), *results)]
+        )
+        form = self.forms.single(lower(stage.called[0]), numbers)
+        private = frozenset([arrays[key] for key in results if self._is_private(key, stages)])
+        group = self.groups[stage] = _Group(
+            stage, stages, arrays, private, form, self.forms.time(form, private)
+        )
+        return group
 
     def _links(self) -> Iterator[_Link]:
         """Pairs of stages with an array that both touch."""
@@ -189,7 +192,7 @@ class _KernelFormer:
         if not graph.contract(first.node, second.node):
             return _CYCLE
         self.large.update(stages)
-        self.groups.update(dict.fromkeys(stages, _Group(stages, arrays, private, form, time)))
+        self.groups.update(dict.fromkeys(stages, _Group(first.node, stages, arrays, private, form, time)))
         return None
 
     def _holding_time(self, group: _Group, array: ArrayKey) -> float:
@@ -204,7 +207,7 @@ class _KernelFormer:
         return time if is_blown_up else 0
 
     def _is_private(self, key: ArrayKey, stages: dict[Instruction, None]) -> bool:
-        return key not in self.returned and all(reader in stages for reader in self.readers.get(key, ()))
+        return key not in self.returned and all(map(stages.__contains__, self.readers.get(key, ())))
 
     def _outline(self, outliner: Outliner, group: _Group) -> tuple[Outlined, list[Instruction]]:
         stages = sorted(group.stages, key=self.position.__getitem__)
