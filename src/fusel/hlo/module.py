@@ -203,6 +203,7 @@ class Computation:
     def _in_order(self) -> dict[Instruction, None]:
         """Most are in their places already, so only the others are searched from."""
         order: dict[Instruction, None] = {}
+        entered: set[Instruction] = set()  # So that it ends even on a cycle, which the verifier then finds.
         for x in self.instructions:
             for operand in x.operands:
                 if operand not in order:
@@ -211,10 +212,12 @@ class Computation:
                 if not x.control_predecessors:
                     order[x] = None
                     continue
+            entered.add(x)
             stack = [(x, iter(x.predecessors))]
             while stack:
                 for earlier in stack[-1][1]:
-                    if earlier not in order:
+                    if earlier not in order and earlier not in entered:
+                        entered.add(earlier)
                         stack.append((earlier, iter(earlier.operands + earlier.control_predecessors)))
                         break
                 else:

@@ -23,10 +23,12 @@ def stack(s, x):
         return None
     given = _small(s, x, shape)
     outside, moves, count = set(s.computation.instructions), s.draft.moves, len(s.values)
-    s.values.append(_dense(s, given))
+    s.values.append(product := _dense(s, given))
     s.draft.moves = _MOVES
     s.grow(s.rng.randint(1, 5))
     last = s.emit(ops.ADD, _small(s, s.values[-1], shape), given)
+    if product not in post_order([last], lambda y: y.operands):
+        last = s.emit(ops.ADD, last, _small(s, product, shape))
     last, inner = _small(s, last, shape), s.values[count:]
     s.draft.moves, s.values[count:] = moves, []
     layer = [y for y in post_order([last], lambda y: () if y in outside else y.operands) if y not in outside]
