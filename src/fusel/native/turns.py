@@ -5,6 +5,7 @@ which holds the lock of its seat instead. A fork takes them all, so its child fi
 """
 
 import atexit
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 LLVM_LOCK = threading.RLock()
 _MOST_WORKERS = 8  # One thread writes their work, and cannot keep more busy.
 _STACK_BYTES = 64 << 20  # LLVM recurses along chains of instructions.
+_SWITCH_SECONDS, _HALF_TICK = 2e-4, 5e-7  # Python rounds its interval down to microseconds.
 _WAKE_SECONDS = 0.1  # The system may give a signal to another thread, and then nothing wakes this one.
 
 
@@ -67,6 +69,7 @@ class Job(Generic[Result]):
 _seats = [Seat(number) for number in range(_MOST_WORKERS)]
 _jobs: deque[Job[Any]] = deque()
 _staffing = threading.RLock()  # Of `is_taken`, so that no job is added just as the last worker leaves.
+_usual_switch: list[float] = []  # While workers are seated: Python's switch interval before, and now.
 _postponed: deque[Callable[[], None]] = deque()
 
 
@@ -104,14 +107,31 @@ def _work(workers: int) -> None:
     with _staffing:
         if not (seat := _free_seat(workers)):
             return
+        _hurry()
         seat.is_taken = True
     while True:
         with _staffing:
             if not _jobs:
                 seat.is_taken = False
+                _relax()
                 return
             job = _jobs.popleft()
         job.run(seat)
+
+
+def _hurry() -> None:
+    """Between two jobs a worker needs Python's lock, which a busy thread keeps for half the time of a job."""
+    if not _usual_switch and (usual := sys.getswitchinterval()) > _SWITCH_SECONDS:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        _usual_switch[:] = usual, sys.getswitchinterval()
+
+
+def _relax() -> None:
+    if _usual_switch and not any(seat.is_taken for seat in _seats):
+        usual, hurried = _usual_switch
+        _usual_switch.clear()
+        if sys.getswitchinterval() == hurried:  # Else the program has chosen its own since.
+            sys.setswitchinterval(usual + _HALF_TICK)
 
 
 def _locks() -> list[Any]:
@@ -133,6 +153,7 @@ def _in_child() -> None:
     _jobs.clear()
     for seat in _seats:
         seat.is_taken = False
+    _relax()
     _after_fork()
 
 
