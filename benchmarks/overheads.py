@@ -31,18 +31,17 @@ def time_cache() -> None:
 
 
 def time_lengths() -> None:
-    """With an empty cache, each length once. The compiler has been imported by then."""
+    """With an empty cache, each length once. The first also imports the compiler. The last has no cache."""
     function, (weights, ids, mask) = bert_base()
     with tempfile.TemporaryDirectory() as os.environ["FUSEL_CACHE_DIR"]:
-        os.environ["FUSEL_CACHE"] = "1"
         device = jax.devices("fusel")[0]
         weights = jax.device_put(weights, device)
-        jax.jit(lambda x: x @ x)(jax.device_put(np.eye(4), device))
-        for length in (128, 256, 96, 50):
+        for length, cache in (128, "1"), (256, "1"), (96, "1"), (50, "1"), (128, "0"):
+            os.environ["FUSEL_CACHE"] = cache
             inputs = jax.device_put([np.resize(each, (1, length)) for each in (ids, mask)], device)
-            lowered = jax.jit(function).lower(weights, *inputs)
-            print(f"BERT at {length:3} tokens: compile {best(lowered.compile, repeat=1) * 1e3:7.1f} ms")
-    os.environ["FUSEL_CACHE"] = "0"
+            lowered = jax.jit(lambda *arguments: function(*arguments)).lower(weights, *inputs)
+            seconds = best(lowered.compile, repeat=1)
+            print(f"BERT at {length:3} tokens, FUSEL_CACHE={cache}: compile {seconds * 1e3:7.1f} ms")
 
 
 def time_calls() -> None:

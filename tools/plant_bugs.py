@@ -37,6 +37,7 @@ BUGS = {
     "blocks": Bug(
         "passes/long_reductions.py", "*seeds, attrs=inner", "*reduce.operands[count:], attrs=inner"
     ),
+    "layers": Bug("passes/prologue.py", "= numbers[x, call]", "= numbers[x, values.layers[home][0]]"),
     "effects": Bug("hlo/module.py", "self.attrs.custom_call_has_side_effect", "False"),
     # Schedules.
     "tail": Bug(

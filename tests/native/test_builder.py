@@ -21,6 +21,23 @@ def test_a_loop_accumulates_in_a_variable():
     assert out.tolist() == (2 * x.reshape(3, 4).sum(0)).tolist()
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_address_with_a_stride_of_its_own_is_stepped(is_shared):
+    texts = []
+
+    def write(f, x, out, strides):
+        stride = f.load(S64, strides)
+        with f.repeat(2) as row, f.repeat(3) as i:
+            place = i * stride if is_shared else i * 2
+            f.store(f.load(F32, f.address(x, row, F32), i * stride), f.address(out, row, F32), place)
+        texts.append(f.body_text())
+
+    x, out = np.arange(12, dtype=np.float32), np.zeros(12, np.float32)
+    compile_function(write, 3)(x, out, np.array([4]))
+    assert out.reshape(-1, 4 if is_shared else 2)[:3, :2].tolist() == [[0, 1], [4, 5], [8, 9]]
+    assert texts[0].count("phi ptr") == (0 if is_shared else 2)
+
+
 def test_invariants_are_hoisted_and_written_once():
     f = Unit(host_target()).define("f", [POINTER, S64])
     pointer, n = f.parameters

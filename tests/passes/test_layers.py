@@ -17,6 +17,7 @@ from fusel.passes.simplify import PREPARE
 from fusel.report.recording import Recording
 
 X = whole(8, 48)
+CONTRACTING = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 
 
 def weights(count=4, width=48):
@@ -101,6 +102,23 @@ def test_a_convolution_that_falls_back_does_so_with_its_own_filters():
     entry = compiled.compilation.optimized.entry
     assert sum(x.op is ops.CONDITIONAL for x in entry.instructions) == 3
     assert len({callee for x in entry.instructions if x.op is ops.CONDITIONAL for callee in x.called}) == 6
+
+
+def test_layers_on_weights_alone_run_once_when_the_program_is_loaded():
+    layers, prompt = weights(width=256), whole(8, 256)
+    compiled = Compiled(fusel.jit(lambda x: x + network(jnp.asarray(prompt), layers)).lower(prompt), prompt)
+    assert len(compiled.check().kernels) == 1
+
+
+def test_layers_whose_results_have_different_layouts_are_told_apart():
+    lines = ["x0 = f32[8,8] parameter(0)"]
+    for n in range(1, 5):
+        lines += [f"w{n} = f32[8,8] parameter({n})", f"t{n}.0 = f32[8,8] dot(x{n - 1}, w{n}), {CONTRACTING}"]
+        lines += [f"t{n}.{k} = f32[8,8] negate(t{n}.{k - 1})" for k in range(1, 20)]
+        lines += [f"x{n} = f32[8,8]{'{0,1}' * (n == 4)} maximum(t{n}.19, x{n - 1})"]
+    Compiled(
+        "\n".join([*lines, "ROOT y = f32[64] bitcast(x4)"]), *(whole(8, 8, seed=n) for n in range(5))
+    ).check()
 
 
 def scaled(x, layers):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.stablehlo import PROGRAMS, TWICE, V, X, expand, program, run
 
+import fusel
 from fusel.hlo import ops
 from fusel.hlo.attributes import CustomCall
 from fusel.hlo.module import Metadata
@@ -129,3 +130,20 @@ def test_a_long_chain_needs_no_deep_stack():
     steps = "\n".join(f"%c{i + 1} = stablehlo.add %c{i}, %f : $f" for i in range(5000))
     body = f"%c0 = stablehlo.abs %f : $f\n{steps}\n%r = stablehlo.abs %c5000 : $f"
     assert run(program(body, "$f")) == 10002
+
+
+def test_equal_lines_share_their_constants_and_reducers_but_nothing_else():
+    lines = """
+      %c{n} = stablehlo.constant dense<2.0> : tensor<f32>
+      %b{n} = stablehlo.broadcast_in_dim %c{n}, dims = [] : (tensor<f32>) -> tensor<3xf32>
+      %m{n} = stablehlo.multiply %x, %b{n} : tensor<3xf32>
+      %r{n} = stablehlo.reduce(%m{n} init: %c{n}) applies stablehlo.{op} across dimensions = [0] : {type}
+    """
+    reduction = "(tensor<3xf32>, tensor<f32>) -> tensor<f32>"
+    body = "".join(lines.format(n=n, op=op, type=reduction) for n, op in enumerate(["add", "add", "maximum"]))
+    types = ", ".join(["tensor<f32>"] * 3)
+    text = f"func.func @main(%x: tensor<3xf32>) -> ({types}) {{{body}return %r0, %r1, %r2 : {types}\n}}"
+    module = parse_stablehlo(text)
+    assert opcodes(text) == ["constant", "broadcast", *["multiply", "reduce"] * 3, "tuple"]
+    assert len(module.computations()) == 3
+    assert fusel.evaluate(module, np.float32([1, 2, 3])) == (14, 14, 6)

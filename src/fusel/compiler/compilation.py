@@ -95,8 +95,9 @@ class Compilation:
         reads = tuple(
             (True, x.number) if isinstance(x, Parameter) else (False, x.weight) for x in split.reads
         )
-        numbers = (number for is_parameter, number in reads if is_parameter)
-        guessed = tuple(number for number in numbers if number not in self._declared)
+        guessed = tuple(
+            x.number for x in split.reads if isinstance(x, Parameter) and x.number not in self._declared
+        )
         compilation = Compilation(split.module, CpuBackend(), verify=self._verify, calls=_PROLOGUE_CALLS)
         with compilation._start(compilation.code()) as image:
 

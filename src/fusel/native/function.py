@@ -329,7 +329,7 @@ class Function:
             steps, advance = "", f"add nsw i64 %{name}.i, {step}"
             is_innermost = self._loop_count == loops_so_far
             if steps_pointers or not is_innermost:
-                # LLVM's strength reduction would gain nothing here, and take a fifth of its time.
+                # LLVM's strength reduction would gain nothing here, and take an eighth of its time.
                 # `expect` and `freeze` cost no instruction, and hide from it what changes on each trip.
                 self.unit.declare("llvm.expect.i64", (S64, S64), S64)
                 steps = f"{_step_pointers(body, name) if is_innermost else ''}%{name}.sum = {advance}\n"

@@ -6,6 +6,7 @@ be stored anyway, and all else that differs between layers has to be an argument
 
 from collections.abc import Hashable, Sequence
 from functools import cache
+from operator import attrgetter
 
 from fusel.hlo import ops
 from fusel.hlo.build.builder import Builder
@@ -33,7 +34,7 @@ def share_layers(module: Module) -> bool:
     if len(entry.instructions) < _FEWEST_SAVED + _SMALLEST_LAYER:
         return False
     changed = False
-    for cuts in list(Spine(entry).repeats()):
+    for cuts in [cuts for cuts in Spine(entry).repeats() if _varies(cuts[0], module)]:
         # The first may only look like the others along the path, as a block that widens its input does.
         parts = (
             part for part in (cuts, cuts[1:]) if len(part) > 2 and all(x in entry.instructions for x in part)
@@ -42,6 +43,12 @@ def share_layers(module: Module) -> bool:
             row.share()
             changed = True
     return changed
+
+
+def _varies(x: Instruction, module: Module) -> bool:
+    """Else the prologue may run all of the layers, once."""
+    reached = post_order([x], attrgetter("operands"))
+    return any(y.op is ops.PARAMETER and y.attrs.number not in module.fixed_parameters for y in reached)
 
 
 class _Row:
@@ -73,7 +80,8 @@ class _Row:
         if not self.are_alike or self._is_common(peers):
             return []
         for x in peers:
-            if (x.shape is not shape and x.shape != shape) or x.control_predecessors or x.control_successors:
+            is_same = x.shape is shape or (x.shape == shape and x.array.layout == first.array.layout)
+            if not is_same or x.control_predecessors or x.control_successors:
                 self.are_alike = False
         if peers == self.given or all(x.op in _INPUTS for x in peers):
             return []
