@@ -21,7 +21,7 @@ CONTRACTING = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 
 
 def weights(count=4, width=48):
-    return [(whole(width, 64, seed=n), whole(64, width, seed=n), whole(width, seed=n)) for n in range(count)]
+    return [(whole(width, 64, seed=n), whole(64, width, seed=n), whole(width)) for n in range(count)]
 
 
 def block(x, up, down, bias, mask=True):
@@ -35,7 +35,7 @@ def network(x, layers, step=block):
     return x
 
 
-def rows(function, *arguments):
+def stacks(function, *arguments):
     """How many layers share each computation."""
     module = fusel.parse(jax.jit(function).lower(*arguments).as_text())
     PREPARE(module)
@@ -44,7 +44,7 @@ def rows(function, *arguments):
 
 
 def test_layers_share_one_computation_and_each_reads_its_own_arguments():
-    assert rows(network, X, weights()) == [4]
+    assert stacks(network, X, weights()) == [4]
     Compiled(network, X, weights()).check()
 
 
@@ -72,7 +72,7 @@ def test_what_each_layer_returns_is_its_own_and_is_updated_in_place():
         return x, new
 
     arguments = X, weights(), [whole(200, 64, seed=n) for n in range(4)], np.int32(3)
-    assert rows(decode, *arguments) == [4]
+    assert stacks(decode, *arguments) == [4]
     compiled = Compiled(jax.jit(decode, donate_argnums=2).lower(*arguments).as_text(), *arguments).check()
     assert len(compiled.image.interface.aliases) == 4
 
@@ -82,9 +82,55 @@ def test_what_all_layers_compute_alike_is_computed_once():
         return network(x, layers, lambda x, *layer: block(x, *layer, jnp.sin(angles) > 0))
 
     arguments = X, weights(), whole(64)
-    assert rows(function, *arguments) == [4]
+    assert stacks(function, *arguments) == [4]
     entry = Compiled(function, *arguments).check().compilation.optimized.entry
     assert len(entry.parameters[-1].users) == 1
+
+
+def attention(x, layers, bias):
+    for query, key in layers:
+        wide = x.astype(jnp.float32)
+        y = (wide * lax.rsqrt((wide * wide).mean(1, keepdims=True))).astype(x.dtype)
+        scores = jnp.einsum("qhd,khd->hqk", *((y @ w).reshape(-1, 4, 8) for w in (query, key)))
+        x += jnp.einsum("hqk,kd->qd", jax.nn.softmax(scores + bias.astype(x.dtype)), y)
+    return x
+
+
+def compilation(function, *arguments):
+    return Compilation(fusel.jit(function).lower(*arguments), CpuBackend())
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_bias_that_all_layers_use_is_not_stored_for_them(dtype):
+    def function(x, layers, slopes):
+        places = jnp.arange(len(x), dtype=jnp.float32)
+        return attention(x, layers, slopes[:, None, None] * (places - places[:, None]))
+
+    layers = [[jax.ShapeDtypeStruct((32, 32), dtype)] * 2] * 4
+    arguments = jax.ShapeDtypeStruct((16384, 32), dtype), layers, whole(4)
+    assert stacks(function, *arguments) in ([3], [4])
+    assert compilation(function, *arguments).thunks.interface.arena_bytes < 16384**2
+
+
+def packed(function, *arguments):
+    results = compilation(function, *arguments).split.module.entry.root.shape.leaves
+    return [shape.dtype.text for shape in results]
+
+
+def test_tied_weights_are_packed_once_and_stay_narrow():
+    (up, down, bias), scale = weights(1)[0], whole(64)
+
+    def tied(make):
+        return lambda x: network(x, [(make(), down, bias)] * 4)
+
+    assert sorted(packed(tied(lambda: jnp.asarray(up.astype(np.int8)) * scale), X)) == ["f32", "s8"]
+    assert packed(tied(lambda: jnp.dot(up, whole(64, 64))), X) == ["f32", "f32"]
+
+
+def test_a_layer_whose_weights_are_arguments_leaves_the_others_packed():
+    *fixed, (up, down, bias) = weights(5)
+    fixed = [(up, down, bias) for up, down, _ in fixed]
+    assert len(packed(lambda x, up, down: network(x, [*fixed, (up, down, bias)]), X, up, down)) == 8
 
 
 def test_a_convolution_that_falls_back_does_so_with_its_own_filters():
@@ -139,7 +185,7 @@ def with_all_hidden(x, layers):
     "function", [scaled, with_all_hidden, jax.grad(lambda *given: network(*given).sum(), 1)]
 )
 def test_layers_that_differ_or_feed_other_work_are_left_alone(function):
-    assert rows(function, X, weights()) == []
+    assert stacks(function, X, weights()) == []
 
 
 def test_a_report_names_each_layers_own_lines():

@@ -46,7 +46,7 @@ class Compilation:
     ) -> None:
         """With `verify`, the verifier runs after every pass.
 
-        `module` is left as it is, unless it `is_given_up`, with its weights lifted.
+        `module` is left as it is, unless it `is_given_up`: then the caller has lifted its weights already.
         `calls` says how much code the program deserves: how often it will run, beside the usual one.
         """
         self._module, self._is_given_up = module, is_given_up

@@ -1,5 +1,6 @@
 """The call of a computation that several equal layers share. It exists only among the compiler's passes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,3 +28,17 @@ def layer_calls(computation: Computation) -> dict[Computation, list[Instruction[
         if x.op is LAYER:
             calls.setdefault(x.called[0], []).append(x)
     return calls
+
+
+def common_values(calls: Sequence[Instruction[Layer]]) -> set[Instruction]:
+    """Those of the shared computation that are the same in all of these layers."""
+    common: set[Instruction] = set()
+    for x in calls[0].called[0].post_order() if calls else ():
+        if x.op is ops.PARAMETER:
+            is_common = len({call.operands[x.attrs.number] for call in calls}) == 1
+        elif x.op is ops.WEIGHT:
+            is_common = len({call.attrs.weights.get(x.attrs.weight) for call in calls}) == 1
+        else:
+            is_common = common.issuperset(x.operands)
+        common.update([x] if is_common else [])
+    return common

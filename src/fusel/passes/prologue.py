@@ -10,6 +10,7 @@ from fusel.analysis.fixed import FixedValues, is_kept
 from fusel.hlo import ops
 from fusel.hlo.attributes import Parameter, Weight
 from fusel.hlo.build.builder import Builder
+from fusel.hlo.layers import LAYER
 from fusel.hlo.module import Computation, Instruction, Module, post_order
 from fusel.hlo.shape import Shape
 from fusel.passes.control.conditionals import shrink_conditional
@@ -55,7 +56,7 @@ def split_prologue(module: Module) -> Split | None:
     split, numbers = _outline(module, values, stored)
     for count, x in enumerate(stored):
         home = values.homes[x]
-        for call in values.layers[home]:
+        for call in values.layers[home]:  # Each puts its own number in the place of a negative one.
             call.attrs.weights[~count] = numbers[x, call]
         attrs = Weight(~count if values.layers[home] else numbers[x, None])
         home.replace_uses(x, home.add(Instruction(ops.WEIGHT, x.shape, attrs=attrs, metadata=x.metadata)))
@@ -81,7 +82,15 @@ def _worth_storing(values: FixedValues) -> list[Instruction]:
         )
 
     roots = {home.root for home in values.homes.values()}
-    read_by_the_rest = [x for x in sources if x in roots or any(user not in sources for user in x.users)]
+
+    def is_reader(user: Instruction, x: Instruction) -> bool:
+        """A layer only hands a fixed value on to its own instructions."""
+        if user.op is not LAYER:
+            return user not in sources
+        pairs = zip(user.operands, user.called[0].parameters, strict=True)
+        return any(operand is x and parameter not in sources for operand, parameter in pairs)
+
+    read_by_the_rest = [x for x in sources if x in roots or any(is_reader(user, x) for user in x.users)]
     return [x for x in post_order(read_by_the_rest, lambda x: () if pays(x) else sources[x]) if pays(x)]
 
 

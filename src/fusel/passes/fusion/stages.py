@@ -6,11 +6,13 @@ stage to need it passes over it exactly once, is stored by that one on the way.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fusel.analysis.prefix_scans import is_prefix_scan
 from fusel.hlo import ops
 from fusel.hlo.attributes import Fusion
+from fusel.hlo.layers import common_values, layer_calls
 from fusel.hlo.module import Computation, Instruction, Module
 from fusel.hlo.shape import Shape
 from fusel.index.expr import Index, Variable
@@ -51,9 +53,9 @@ _FORMULAS = (ops.IOTA, ops.CONSTANT, ops.BROADCAST, ops.RESHAPE, *FOLDED_OPS)
 
 def form_stages(module: Module, machine: Machine, reasons: Reasons) -> bool:
     """Afterwards every array comes from a fusion or a routine, and a reshape only renames its bytes."""
-    outliner, questions = Outliner(), Questions()
+    outliner, questions, layers = Outliner(), Questions(), layer_calls(module.entry)
     for computation in fusible_computations(module):
-        _StageFormer(computation, machine, questions).run(outliner, reasons)
+        _StageFormer(computation, machine, questions, layers.get(computation, ())).run(outliner, reasons)
     return True
 
 
@@ -85,7 +87,10 @@ class _Use:
 
 
 class _StageFormer:
-    def __init__(self, computation: Computation, machine: Machine, questions: Questions) -> None:
+    def __init__(
+        self, computation: Computation, machine: Machine, questions: Questions, layers: Sequence[Instruction]
+    ) -> None:
+        """`layers` are the calls of those that share the computation."""
         self.machine = machine
         self.computation = computation
         self.order = computation.post_order()
@@ -103,6 +108,7 @@ class _StageFormer:
         self.stage_of: dict[Instruction, _Stage] = {}
         self.absorbed: list[Instruction] = []
         self.questions = questions
+        self.layer_count, self.common = len(layers), common_values(layers)  # Stored, those serve every layer.
         self.layouts = Layouts(computation)
 
     def run(self, outliner: Outliner, reasons: Reasons) -> None:
@@ -220,6 +226,10 @@ class _StageFormer:
         if x.op is ops.CONCATENATE and len(x.operands) > _MOST_PIECES and not self._is_mapped_once(x):
             return "its user's code would be repeated for each piece"
         count, evaluations = x.array.element_count, sum(uses.values())
+        if x in self.common:
+            evaluations += (self.layer_count - 1) * sum(
+                n for use, n in uses.items() if use.stage.results[0] not in self.common
+            )
         if len(uses) == 1 and evaluations <= count:
             return None
         is_huge = x.array.byte_size > self.machine.cache_bytes[-1]
@@ -261,7 +271,8 @@ class _StageFormer:
         is_exact = dims == x.array.dims and [use.index for use in uses if use.stage is first] == [first.point]
         is_in_time = first.position < min(self.deadline[x], self.needed_whole.get(x, math.inf))
         has_room = isinstance(main.shape, Shape) and first.size <= _LARGEST_STAGE and not _is_ordered(main)
-        return first if is_exact and is_in_time and has_room else None
+        is_as_often = (x in self.common) == (main in self.common)
+        return first if is_exact and is_in_time and has_room and is_as_often else None
 
     def _inline(self, x: Instruction) -> None:
         size = max(0.25, self.own_cost[x])

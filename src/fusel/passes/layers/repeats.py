@@ -12,7 +12,9 @@ from fusel.hlo import ops
 from fusel.hlo.build.products import PRODUCTS
 from fusel.hlo.module import Computation, Instruction
 
-_SHORTEST_PERIOD, _MOST_PERIODS = 6, 8
+_SHORTEST_PERIOD, _MOST_PERIODS = 6, 12
+_MOST_STEPS_TO_A_SUM = 3
+_MOST_EQUAL_PRODUCTS = 4  # On the path through one layer.
 
 
 class Spine:
@@ -39,12 +41,13 @@ class Spine:
         """The stretches that repeat with some period. Each starts with the value that it is given."""
         numbers: dict[Hashable, int] = {}
         kinds = [numbers.setdefault((x.op, x.attrs, x.shape), len(numbers)) for x in self._path]
-        last_seen: dict[int, int] = {}
+        seen: dict[int, list[int]] = {}
         distances: Counter[int] = Counter()
         for position, (x, kind) in enumerate(zip(self._path, kinds, strict=True)):
             if x.op in PRODUCTS:
-                distances[position - last_seen.get(kind, position)] += 1
-                last_seen[kind] = position
+                earlier = seen.setdefault(kind, [])
+                distances.update(position - each for each in earlier[-_MOST_EQUAL_PRODUCTS:])
+                earlier.append(position)
         periods = [period for period, _ in distances.most_common() if period >= _SHORTEST_PERIOD]
         array = np.array(kinds)
         for period in periods[:_MOST_PERIODS]:
@@ -58,8 +61,7 @@ class Spine:
         reached = 0
         for position in range(start + 1, min(start + 2 * period, stop - period)):
             x = self._path[position]
-            is_stored = _is_factor(x) or any(user.op is ops.REDUCE for user in x.users)
-            if position >= start + period and reached <= position and is_stored:
+            if position >= start + period and reached <= position and (_is_factor(x) or _is_normalised(x)):
                 yield position - period
             users = [self._depths[user] for user in x.users if user.op is not ops.TUPLE]
             reached = max([reached, *users])
@@ -67,3 +69,14 @@ class Spine:
 
 def _is_factor(x: Instruction) -> bool:
     return any(user.op in PRODUCTS for user in x.users)
+
+
+def _is_normalised(x: Instruction) -> bool:
+    """Whether it is reduced, perhaps widened and squared first, and also used otherwise."""
+    reached = [x]
+    for _ in range(_MOST_STEPS_TO_A_SUM):
+        reached = [user for each in reached for user in each.users]
+        if any(user.op is ops.REDUCE for user in reached):
+            return len(x.users) > 1
+        reached = [user for user in reached if user.op.is_elementwise]
+    return False

@@ -1,9 +1,10 @@
-"""Lets a row of equal layers share one computation, so that the passes up to fusion do each thing once.
+"""Lets a stack of equal layers share one computation, so that the passes up to fusion do each thing once.
 
 No pass sees from one layer into the next. So a layer has to take one array from the one before, which would
 be stored anyway, and all else that differs between layers has to be an argument or a weight.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import cache
 from operator import attrgetter
@@ -21,12 +22,13 @@ from fusel.passes.layers.repeats import Spine
 Peers = tuple[Instruction, ...]  # One in each layer.
 
 _FEWEST_SAVED, _SMALLEST_LAYER = 40, 16  # Instructions.
+_SHORTEST_ROW = 8  # Fusion stores shorter ones a component at a time, but not where a layer ends.
 _INPUTS = (ops.PARAMETER, ops.WEIGHT)
-_VIEWS = (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE)
-_FORMULAS = (*_VIEWS, ops.CONSTANT, ops.IOTA, ops.COMPARE, ops.SELECT, ops.CONVERT, ops.AND, ops.OR, ops.NOT)
-_COUNTING = (ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM)
-_INDEXING = (ops.PAD, ops.CONCATENATE, ops.GATHER, ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE)
-_SHAREABLE = frozenset((*_FORMULAS, *_INDEXING, *PRODUCTS, ops.REDUCE, ops.REDUCE_WINDOW))
+_VIEWS = (ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE)
+_PATTERNS = (ops.BROADCAST, ops.CONSTANT, ops.IOTA)
+_JOINS = (ops.PAD, ops.CONCATENATE)
+_INDEXING = (ops.GATHER, ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE)
+_SHAREABLE = frozenset((*_VIEWS, *_PATTERNS, *_JOINS, *_INDEXING, *PRODUCTS, ops.REDUCE, ops.REDUCE_WINDOW))
 
 
 def share_layers(module: Module) -> bool:
@@ -39,8 +41,8 @@ def share_layers(module: Module) -> bool:
         parts = (
             part for part in (cuts, cuts[1:]) if len(part) > 2 and all(x in entry.instructions for x in part)
         )
-        if row := next(filter(_Row.is_shareable, (_Row(entry, part) for part in parts)), None):
-            row.share()
+        if stack := next(filter(_Stack.is_shareable, (_Stack(module, part) for part in parts)), None):
+            stack.share()
             changed = True
     return changed
 
@@ -51,14 +53,14 @@ def _varies(x: Instruction, module: Module) -> bool:
     return any(y.op is ops.PARAMETER and y.attrs.number not in module.fixed_parameters for y in reached)
 
 
-class _Row:
+class _Stack:
     """Walks back through all layers in step. What it builds from that is right wherever the cuts are."""
 
-    def __init__(self, entry: Computation, cuts: Sequence[Instruction]) -> None:
-        self.entry = entry
+    def __init__(self, module: Module, cuts: Sequence[Instruction]) -> None:
+        self.module, self.entry = module, module.entry
         self.given, self.made = tuple(cuts[:-1]), tuple(cuts[1:])
         self.fingerprint = cache(fingerprint)
-        self.are_alike = True
+        self.are_alike = math.prod(self.made[0].shape.leaves[0].dims[-1:]) >= _SHORTEST_ROW
         self.operands: dict[Peers, list[Peers]] = {}
         self.common: set[Peers] = set()  # Those that each layer computes anew, to the same value.
         self.own: list[Peers] = []  # The others that are computed, in order.
@@ -83,7 +85,10 @@ class _Row:
             is_same = x.shape is shape or (x.shape == shape and x.array.layout == first.array.layout)
             if not is_same or x.control_predecessors or x.control_successors:
                 self.are_alike = False
-        if peers == self.given or all(x.op in _INPUTS for x in peers):
+        if peers == self.given:
+            return []
+        if all(x.op in _INPUTS for x in peers):
+            self.are_alike &= len(set(map(self._fixedness, peers))) == 1
             return []
         kind = self._kind(first)
         self.are_alike &= _is_shareable(first) and all(self._kind(x) == kind for x in peers[1:])
@@ -94,6 +99,14 @@ class _Row:
 
     def _is_common(self, peers: Peers) -> bool:
         return peers in self.common or peers.count(peers[0]) == len(peers)
+
+    def _fixedness(self, x: Instruction) -> tuple[bool, bool]:
+        """Whether it is fixed, and whether it may be taken to be. All layers' weights are packed, or none."""
+        module = self.module
+        if x.op is ops.WEIGHT:
+            return (x.attrs.weight not in module.unprepared_weights,) * 2
+        is_fixed = x.attrs.number in module.fixed_parameters
+        return is_fixed, is_fixed or x.attrs.number in module.immutable_parameters
 
     def _kind(self, x: Instruction) -> Hashable:
         return x.op, x.attrs, len(x.operands), *map(self.fingerprint, x.called)
@@ -120,14 +133,20 @@ class _Row:
         arguments: list[Peers] = []
         own = set(self.own)
 
+        operands = (each for peers in self.own for each in self.operands[peers])
+        fusible = _fusible([peers[0] for peers in operands if self._is_common(peers)])
+
         def is_inside(peers: Peers) -> bool:
-            """Masks and the like are computed where they are used, and not stored for all layers."""
-            return peers in own or (self._is_common(peers) and _is_formula(peers[0]))
+            return peers in own or (peers[0] in fusible and self._is_common(peers))
 
         def sources(peers: Peers) -> Sequence[Peers]:
             if not is_inside(peers):
                 return []
-            return self.operands.get(peers) or [(x,) * len(peers) for x in peers[0].operands]
+            return (
+                self.operands[peers]
+                if peers in self.operands
+                else [(x,) * len(peers) for x in peers[0].operands]
+            )
 
         for peers in post_order([self.made], sources):
             first = peers[0]
@@ -163,9 +182,24 @@ def _is_shareable(x: Instruction) -> bool:
     return (x.op in _SHAREABLE or x.op.is_elementwise) and not x.has_effect
 
 
-def _is_formula(x: Instruction) -> bool:
-    is_scalar = x.op.is_elementwise and not (x.called or x.array.dims)
-    if x.op not in _FORMULAS and not is_scalar and not (x.op in _COUNTING and x.array.dtype.is_integer):
-        return False
-    is_ordered = x.control_predecessors or x.control_successors
-    return not is_ordered and all(isinstance(y.shape, Shape) and not is_complex(y.shape) for y in x.operands)
+def _fusible(values: Sequence[Instruction]) -> set[Instruction]:
+    """What should not be stored just because all layers use it: masks, biases, widened weights and views.
+
+    These are made, element by element, from the program's inputs or from far smaller arrays.
+    """
+
+    def sources(x: Instruction) -> Sequence[Instruction]:
+        return x.operands if is_pointwise(x) else ()
+
+    def is_pointwise(x: Instruction) -> bool:
+        is_ordered = x.control_predecessors or x.control_successors
+        has_arrays = all(isinstance(y.shape, Shape) and not is_complex(y.shape) for y in (x, *x.operands))
+        is_plain = x.op in (*_VIEWS, *_PATTERNS, *_JOINS) or (x.op.is_elementwise and not x.called)
+        return is_plain and has_arrays and not is_ordered
+
+    light: set[Instruction] = set()
+    order = post_order(values, sources)
+    for x in filter(is_pointwise, order):
+        if x.op in _PATTERNS or not x.array.dims or all(y in light or y.op in _INPUTS for y in x.operands):
+            light.add(x)
+    return light.union(x for x in order if x.op in _VIEWS and is_pointwise(x))
