@@ -11,8 +11,8 @@ import fusel
 from fusel.backends.cpu.backend import CpuBackend
 from fusel.compiler.compilation import Compilation
 from fusel.hlo import ops
-from fusel.hlo.layers import layer_calls
-from fusel.passes.layers.sharing import share_layers
+from fusel.hlo.layers import Layer, layer_calls
+from fusel.passes.layers import sharing
 from fusel.passes.simplify import PREPARE
 from fusel.report.recording import Recording
 
@@ -39,7 +39,7 @@ def stacks(function, *arguments):
     """How many layers share each computation."""
     module = fusel.parse(jax.jit(function).lower(*arguments).as_text())
     PREPARE(module)
-    share_layers(module)
+    sharing.share_layers(module)
     return sorted(map(len, layer_calls(module.entry).values()))
 
 
@@ -133,21 +133,24 @@ def test_a_layer_whose_weights_are_arguments_leaves_the_others_packed():
     assert len(packed(lambda x, up, down: network(x, [*fixed, (up, down, bias)]), X, up, down)) == 8
 
 
-def test_a_convolution_that_falls_back_does_so_with_its_own_filters():
+@pytest.mark.parametrize("order", ["NHWC", "NCHW"])
+def test_a_convolution_that_falls_back_does_so_with_its_own_filters(order, monkeypatch):
+    shared = []
+    monkeypatch.setattr(sharing, "Layer", lambda labels: shared.append(labels) or Layer(labels))
+
     def residual(x):
-        for kernel, scale in zip(kernels, scales, strict=True):
-            y = lax.conv_general_dilated(
-                x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            x = x + jnp.tanh(y * scale - y.mean()) * jax.nn.gelu(y)
+        for kernel in kernels:
+            y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=(order, "HWIO", order))
+            x = x + jnp.tanh(y - x) * jax.nn.gelu(y)
         return x
 
-    kernels = [normal(3, 3, 64, 64, seed=n) / 24 for n in range(3)]
-    scales, image = [normal(64, seed=n) for n in range(3)], normal(1, 32, 32, 64)
+    kernels = [normal(3, 3, 64, 64, seed=n) / 24 for n in range(4)]
+    image = normal(1, 32, 32, 64).transpose(["NHWC".index(axis) for axis in order]).copy()
     compiled = Compiled(fusel.jit(residual).lower(image), image).check(exact=False)
+    assert len(shared) >= 3
     entry = compiled.compilation.optimized.entry
-    assert sum(x.op is ops.CONDITIONAL for x in entry.instructions) == 3
-    assert len({callee for x in entry.instructions if x.op is ops.CONDITIONAL for callee in x.called}) == 6
+    assert sum(x.op is ops.CONDITIONAL for x in entry.instructions) == 4
+    assert len({callee for x in entry.instructions if x.op is ops.CONDITIONAL for callee in x.called}) == 8
 
 
 def test_layers_on_weights_alone_run_once_when_the_program_is_loaded():

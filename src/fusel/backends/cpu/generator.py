@@ -26,6 +26,7 @@ from fusel.native.emission import emit_assembly
 from fusel.native.unit import Unit
 from fusel.passes.channels_last import put_channels_last
 from fusel.passes.columns import join_columns
+from fusel.passes.layers.sharing import share_layers
 from fusel.passes.pipeline import Pass
 from fusel.planning.catalog import KernelCatalog
 from fusel.planning.thunks import ThunkProgram
@@ -48,7 +49,9 @@ class CpuGenerator:
             return False
 
         def lay_out_images(module: Module) -> bool:
-            return put_channels_last(module, self.machine.lanes)
+            if changed := put_channels_last(module, self.machine.lanes):
+                share_layers(module)  # Such layers have been left apart until now.
+            return changed
 
         def transform_convolutions(module: Module) -> bool:
             return use_winograd(module, self.machine)
