@@ -141,7 +141,7 @@ def test_a_convolution_that_falls_back_does_so_with_its_own_filters(order, monke
     def residual(x):
         for kernel in kernels:
             y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=(order, "HWIO", order))
-            x = x + jnp.tanh(y - x) * jax.nn.gelu(y)
+            x = x + jax.nn.gelu(y - x) * jnp.tanh(jax.nn.gelu(y))
         return x
 
     kernels = [normal(3, 3, 64, 64, seed=n) / 24 for n in range(4)]
